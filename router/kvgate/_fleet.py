@@ -15,7 +15,7 @@ from kvgate._core_config import gateway_config
 from kvgate._discovery import Found, follow
 from kvgate._errors import UserError
 from kvgate._replica import Replica
-from kvgate._settings import Backend, Settings
+from kvgate._settings import Backend, Settings, client_keys
 from kvgate._state import describe_fleet
 
 log = logging.getLogger("kvgate")
@@ -53,7 +53,7 @@ class Fleet:
             self._followers.append(
                 asyncio.create_task(follow(source, functools.partial(self._found, source)))
             )
-        await self.set_source("settings", self.settings.backends)
+        await self._apply_settings()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(2 * FIRST_LOOK_SECONDS):
                 while self._discovery_up.keys() < set(self.settings.discover):
@@ -80,20 +80,20 @@ class Fleet:
                 raise UserError(f"a change to {name} needs a restart")
         if (settings.tls_cert is None) != (self.settings.tls_cert is None):
             raise UserError("turning TLS on or off needs a restart")
-        # A file that is caught half written is empty, and would take the keys away too.
+        # A file that is caught half written lacks its end, or everything.
         if self.settings.backends and not settings.backends:
             raise UserError("the new settings list no backend")
+        if client_keys(self.settings) and not client_keys(settings):
+            raise UserError("the new settings have no API key, and opening the gateway needs a restart")
+        if self.settings.admin_key and not settings.admin_key:
+            raise UserError("the new settings have no admin key, and turning /admin off needs a restart")
         _check_roots(settings)
         try:
             self.gateway.reconfigure(json.dumps(gateway_config(settings)))
         except ValueError as error:
             raise UserError(str(error)) from None
         self.settings = settings
-        await self.set_source("settings", settings.backends)
-
-    async def set_source(self, source: str, backends: Iterable[Backend]) -> None:
-        self._listed[source] = {backend.url: (backend, None) for backend in backends}
-        await self._apply()
+        await self._apply_settings()
 
     async def add(self, backend: Backend) -> None:
         """Adds a backend, or puts one that is there back in service."""
@@ -126,6 +126,10 @@ class Fleet:
     def state(self) -> dict[str, Any]:
         state = describe_fleet(json.loads(self.gateway.snapshot()), self.replicas.values())
         return state | {"discovery_up": self._discovery_up}
+
+    async def _apply_settings(self) -> None:
+        self._listed["settings"] = {backend.url: (backend, None) for backend in self.settings.backends}
+        await self._apply()
 
     async def _found(self, source: str, found: list[Found] | None) -> None:
         """While a source cannot be asked, its last list stands."""

@@ -95,7 +95,7 @@ async def test_a_reload_swaps_every_backend_and_the_mode(gateway, engine, tmp_pa
         ("polcy: x", "`policy`"),
         ("", "no backend"),
         ("backends: [a]\nhost: b", "restart"),
-        ("backends: [a]\nbackend_ca: none.pem", "none.pem"),
+        ("backends: [a]\napi_key: new\nbackend_ca: none.pem", "none.pem"),
     ],
 )
 async def test_a_bad_reload_keeps_the_old_settings_and_says_why(served, engine, tmp_path, text, cause):
@@ -105,6 +105,18 @@ async def test_a_bad_reload_keeps_the_old_settings_and_says_why(served, engine, 
     path.write_text(text)
     assert cause in (await client.send("POST", "/admin/reload", headers=ADMIN)).error["message"]
     assert await client.metric("reload_failed") == 1
+    assert [(await client.post(headers=h)).status for h in ({}, {"x-api-key": "client"})] == [401, 200]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("", "no API key"), ("admin_key: admin", "no API key"), ("api_key: client", "no admin key")],
+)
+async def test_a_half_written_file_takes_no_key_away(served, engine, tmp_path, text, cause):
+    (path := tmp_path / "c.yaml").write_text("admin_key: admin\napi_key: client")
+    client = await served(config=path, backends=[(await engine()).url])
+    path.write_text(text)
+    assert cause in (await client.send("POST", "/admin/reload", headers=ADMIN)).error["message"]
     assert [(await client.post(headers=h)).status for h in ({}, {"x-api-key": "client"})] == [401, 200]
 
 
