@@ -3,6 +3,7 @@
 use criterion::{BatchSize, BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
 use kvgate_core::{BackendSpec, Config, Job, Route, Scheduler, Submitted, Ticket, Usage, read};
 
+const QUEUE_SIZE: usize = 10_000;
 const SENTENCE: &str = "The harbour report was read in winter, and nobody agreed. ";
 
 fn body(name: usize, bytes: usize) -> Vec<u8> {
@@ -16,7 +17,7 @@ fn job(body: &[u8]) -> Job {
 }
 
 fn fleet(backends: usize, max_sequences: Option<u32>) -> Scheduler {
-    let mut scheduler = Scheduler::new(Config { queue_size: 20_000, ..Config::default() }, || {});
+    let mut scheduler = Scheduler::new(Config { queue_size: QUEUE_SIZE, ..Config::default() }, || {});
     let spec = |number| BackendSpec {
         name: format!("{number}"),
         models: vec!["m".into()],
@@ -89,5 +90,25 @@ fn by_queue(criterion: &mut Criterion) {
     }
 }
 
-criterion_group!(benches, by_backends, by_prompt, by_queue);
+/// One request arrives at a full queue, and one is refused.
+fn by_tenants_when_full(criterion: &mut Criterion) {
+    let mut group = criterion.benchmark_group("full");
+    for tenants in [1, 1000] {
+        let jobs: Vec<Job> =
+            (0..4096).map(|name| Job { tenant: name as u64 % tenants, ..job(&body(name, 2048)) }).collect();
+        let (mut scheduler, mut jobs, mut running) = (fleet(1, Some(1)), jobs.iter().cycle(), Vec::new());
+        jobs.by_ref().take(QUEUE_SIZE + 1).for_each(|job| submit(&mut scheduler, job).settle());
+        scheduler.step(0.0, &mut running);
+        group.bench_function(format!("{tenants} tenants"), |bencher| {
+            bencher.iter(|| {
+                let mut refused = Vec::new();
+                submit(&mut scheduler, jobs.next().unwrap()).settle();
+                scheduler.step(0.0, &mut refused);
+                assert_eq!(refused.len(), 1);
+            });
+        });
+    }
+}
+
+criterion_group!(benches, by_backends, by_prompt, by_queue, by_tenants_when_full);
 criterion_main!(benches);

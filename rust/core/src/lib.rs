@@ -23,6 +23,7 @@ mod rate;
 mod request;
 mod reservation;
 mod reserve;
+mod round;
 mod scheduler;
 mod share;
 mod snapshot;

@@ -4,6 +4,7 @@
 //! start-time fair queueing, in tokens of work.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound::{Excluded, Unbounded};
 
 use foldhash::HashMap;
 
@@ -24,6 +25,31 @@ pub(crate) type Place = (i64, u64);
 fn place(time: Time, ticket: u64) -> Place {
     ((time * 1e6) as i64, ticket)
 }
+
+/// A request's place in the order of service: by class, then by its tenant's work so far, then by rank.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Turn {
+    class: Class,
+    served: u64,
+    place: Place,
+    pub lane: LaneId,
+}
+
+impl Turn {
+    const FIRST: Self = Self {
+        class: Class::High,
+        served: 0,
+        place: (i64::MIN, 0),
+        lane: LaneId { class: Class::High, tenant: 0, pool: 0 },
+    };
+
+    pub fn ticket(self) -> u64 {
+        self.place.1
+    }
+}
+
+/// A lane's class, its length and its last request.
+type Tail = (Class, usize, Place);
 
 pub(crate) struct Waiter {
     pub job: Job,
@@ -54,6 +80,8 @@ pub(crate) struct Target {
 pub(crate) struct Lane {
     pub order: BTreeSet<Place>,
     pub tokens: u64,
+    /// Its entries in `heads` and `tails`.
+    listed: Option<(Turn, Tail)>,
 }
 
 #[derive(Default)]
@@ -67,6 +95,9 @@ struct Share {
 pub(crate) struct Queue {
     pub waiters: HashMap<u64, Waiter>,
     pub lanes: BTreeMap<LaneId, Lane>,
+    /// The first of each lane, by pool.
+    heads: BTreeSet<(u64, Turn)>,
+    tails: BTreeSet<Tail>,
     deadlines: BTreeSet<Place>,
     pub bytes: usize,
     shares: HashMap<(Class, u64), Share>,
@@ -87,6 +118,7 @@ impl Queue {
         let lane = self.lanes.entry(waiter.lane).or_default();
         lane.order.insert(place(waiter.rank, ticket));
         lane.tokens += waiter.tokens;
+        self.relist(waiter.lane);
         self.deadlines.insert(place(waiter.deadline, ticket));
         self.waiters.insert(ticket, waiter);
     }
@@ -98,9 +130,7 @@ impl Queue {
         let lane = self.lanes.get_mut(&waiter.lane)?;
         lane.order.remove(&place(waiter.rank, ticket));
         lane.tokens -= waiter.tokens;
-        if lane.order.is_empty() {
-            self.lanes.remove(&waiter.lane);
-        }
+        self.relist(waiter.lane);
         self.shares.get_mut(&(waiter.lane.class, waiter.lane.tenant))?.waiting -= 1;
         // Debts of tenants that have gone are forgiven before they can pile up.
         if self.shares.len() > 2 * self.lanes.len() + 1024 {
@@ -109,7 +139,7 @@ impl Queue {
         Some(waiter)
     }
 
-    pub fn served(&self, lane: LaneId) -> u64 {
+    fn served(&self, lane: LaneId) -> u64 {
         self.shares.get(&(lane.class, lane.tenant)).map_or(0, |share| share.served)
     }
 
@@ -119,6 +149,31 @@ impl Queue {
             *clock = share.served.max(*clock);
             share.served += work;
         }
+        let mut from = Some(0);
+        while let Some(pool) = from {
+            let mut own = self.lanes.range(LaneId { pool, ..lane }..=LaneId { pool: u64::MAX, ..lane });
+            let Some((&id, _)) = own.next() else { return };
+            self.relist(id);
+            from = id.pool.checked_add(1);
+        }
+    }
+
+    pub fn first_of_each_pool(&self) -> impl Iterator<Item = Turn> {
+        let next =
+            |&&(pool, _): &&(u64, Turn)| self.heads.range((pool.checked_add(1)?, Turn::FIRST)..).next();
+        std::iter::successors(self.heads.first(), next).map(|&(_, turn)| turn)
+    }
+
+    /// The first request of each later lane in the same pool.
+    pub fn heads_after(&self, turn: Turn) -> impl Iterator<Item = Turn> {
+        let later = self.heads.range((Excluded((turn.lane.pool, turn)), Unbounded));
+        later.map_while(move |&(pool, head)| (pool == turn.lane.pool).then_some(head))
+    }
+
+    /// The next request in the same lane.
+    pub fn behind(&self, turn: Turn) -> Option<Turn> {
+        let place = *self.lanes.get(&turn.lane)?.order.range((Excluded(turn.place), Unbounded)).next()?;
+        Some(Turn { served: self.served(turn.lane), place, ..turn })
     }
 
     /// The earliest deadline, and whose it is.
@@ -129,7 +184,25 @@ impl Queue {
     /// Who gives way when the queue is over its limits: the last in the longest lane of the lowest class.
     /// A tenant that fills the queue then keeps no one else out.
     pub fn last(&self) -> Option<u64> {
-        let weight = |(id, lane): &(&LaneId, &Lane)| (id.class, lane.order.len(), lane.order.last().copied());
-        Some(self.lanes.iter().max_by_key(weight)?.1.order.last()?.1)
+        self.tails.last().map(|&(_, _, (_, ticket))| ticket)
+    }
+
+    /// Brings `heads` and `tails` up to date with a lane, and drops the lane if it is empty.
+    fn relist(&mut self, id: LaneId) {
+        let served = self.served(id);
+        let Some(lane) = self.lanes.get_mut(&id) else { return };
+        if let Some((head, tail)) = lane.listed.take() {
+            self.heads.remove(&(id.pool, head));
+            self.tails.remove(&tail);
+        }
+        let Some((&place, &last)) = lane.order.first().zip(lane.order.last()) else {
+            self.lanes.remove(&id);
+            return;
+        };
+        let (head, tail) =
+            (Turn { class: id.class, served, place, lane: id }, (id.class, lane.order.len(), last));
+        self.heads.insert((id.pool, head));
+        self.tails.insert(tail);
+        lane.listed = Some((head, tail));
     }
 }

@@ -1,9 +1,5 @@
 //! Takes requests out of the queue: onto a backend, or with a refusal.
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
-use std::ops::Bound::{Excluded, Unbounded};
-
 use super::{Decision, Scheduler, lengths_for};
 use crate::Time;
 use crate::backend::Backend;
@@ -11,8 +7,9 @@ use crate::config::Mechanism;
 use crate::gates::is_ready;
 use crate::job::{Price, Refusal};
 use crate::placement::{Choice, Offer, Placer};
-use crate::queue::{LaneId, Place, Waiter};
+use crate::queue::Waiter;
 use crate::reserve::Forecast;
+use crate::round::Round;
 
 /// How many requests that cannot go are looked past in a lane, and in all, in one step.
 const LOOK_AHEAD: usize = 32;
@@ -29,26 +26,22 @@ impl Scheduler {
         for (_, backend) in self.fleet.backends.iter_mut().filter(|_| self.sharing.is_some()) {
             backend.lease.as_mut().and_then(|lease| lease.want.take());
         }
-        let turn = |queue: &crate::queue::Queue, lane: LaneId, after: Option<Place>, passed: usize| {
-            let from = after.map_or(Unbounded, Excluded);
-            let next = *queue.lanes.get(&lane)?.order.range((from, Unbounded)).next()?;
-            Some(Reverse((lane.class, queue.served(lane), next, lane, passed)))
-        };
-        let mut turns: BinaryHeap<_> =
-            self.queue.lanes.keys().filter_map(|&lane| turn(&self.queue, lane, None, 0)).collect();
         let look_ahead = if self.config.uses(Mechanism::LookAhead) { LOOK_AHEAD } else { 1 };
-        let (mut claimed, mut passed_in_all) = (Vec::new(), 0);
+        let (mut round, mut claimed, mut passed_in_all) = (Round::new(&self.queue), Vec::new(), 0);
 
-        while let Some(Reverse((_, _, place, lane, mut passed))) = turns.pop() {
-            let ticket = place.1;
-            if !self.fleet.pools.contains_key(&lane.pool) {
-                self.queue.remove(ticket);
-                decisions.push(Decision { ticket, outcome: Err(self.fleet.no_pool()) });
-            } else if self.is_stranded(now, ticket, lane.pool) {
-                self.queue.remove(ticket);
-                decisions.push(Decision { ticket, outcome: Err(Refusal::NoBackend) });
-            } else if !self.has_an_opening(now, ticket, lane.pool, &claimed) {
+        while let Some((turn, mut passed)) = round.pop() {
+            let (ticket, pool) = (turn.ticket(), turn.lane.pool);
+            let loss = self.loss_of(now, pool);
+            if loss.is_none() && !self.has_an_opening(now, ticket, pool, &claimed) {
                 continue;
+            }
+            round.open_next_lane(&self.queue, turn);
+            if let Some((refusal, patience)) = loss {
+                if now - self.queue.waiters[&ticket].job.arrived < patience {
+                    continue;
+                }
+                self.queue.remove(ticket);
+                decisions.push(Decision { ticket, outcome: Err(refusal) });
             } else if let Some(offer) = self.consider(now, ticket, passed == 0, &mut claimed) {
                 let reservation = self.admit(now, ticket, &offer);
                 decisions.push(Decision { ticket, outcome: Ok(reservation) });
@@ -58,7 +51,7 @@ impl Scheduler {
                     continue;
                 }
             }
-            turns.extend(turn(&self.queue, lane, Some(place), passed));
+            round.continue_lane(&self.queue, turn, passed);
         }
     }
 
@@ -94,13 +87,17 @@ impl Scheduler {
         }
     }
 
-    fn is_stranded(&self, now: Time, ticket: u64, pool: u64) -> bool {
-        let out_for = |&slot: &usize| self.fleet.backends[slot].health.down_for(now);
-        now - self.queue.waiters[&ticket].job.arrived > STRANDED_AFTER
-            && self.fleet.pools[&pool].backends.iter().all(|slot| out_for(slot) > STRANDED_AFTER)
+    /// If a pool is gone or has long been down: the refusal for its requests, and the wait that earns it.
+    fn loss_of(&self, now: Time, pool: u64) -> Option<(Refusal, f64)> {
+        let Some(pool) = self.fleet.pools.get(&pool) else {
+            return Some((self.fleet.no_pool(), f64::NEG_INFINITY));
+        };
+        let is_lost = |&slot: &usize| self.fleet.backends[slot].health.down_for(now) > STRANDED_AFTER;
+        pool.backends.iter().all(is_lost).then_some((Refusal::NoBackend, STRANDED_AFTER))
     }
 
-    /// A quick test that spares a saturated pool the matching of prompts that could not go anyway.
+    /// A quick test that spares a saturated pool the matching of prompts that could not go anyway. The
+    /// answer is the same for all of a pool's requests.
     fn has_an_opening(&mut self, now: Time, ticket: u64, pool: u64, claimed: &[usize]) -> bool {
         let mut found = false;
         for i in 0..self.fleet.pools[&pool].backends.len() {
