@@ -48,6 +48,13 @@ def _check_route(path: str) -> str:
     return path
 
 
+def _check_namespace(name: str) -> str:
+    # As a pydantic `pattern`, this takes 10 MB to compile, and the process keeps them.
+    if not re.fullmatch(r"[\w.-]{1,100}", name):
+        raise ValueError("expected up to 100 letters, digits, dots, dashes and underscores")
+    return name
+
+
 def _repeated(values: Iterable[str]) -> str | None:
     return next((value for value, times in Counter(values).items() if times > 1), None)
 
@@ -99,8 +106,8 @@ class Settings(_Section, BaseSettings, env_prefix="KVGATE_", env_ignore_empty=Tr
     state_url: Annotated[SecretStr, AfterValidator(check_state_url)] | None = Field(
         None, description="share budgets with other gateways through this Valkey or Redis"
     )
-    state_namespace: str = Field(
-        "default", pattern=r"^[\w.-]{1,100}$", description="keeps fleets in one store apart"
+    state_namespace: Annotated[str, AfterValidator(_check_namespace)] = Field(
+        "default", description="keeps fleets in one store apart"
     )
     host: str = Field("127.0.0.1", description="the address to listen on")
     port: int = Field(8080, ge=0, le=65_535, description="the port to listen on")
