@@ -1,9 +1,9 @@
 """The `/admin` routes."""
 
 import asyncio
-from typing import Any
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
 from pydantic import ValidationError
 from starlette.requests import ClientDisconnect
 
@@ -33,13 +33,13 @@ def admin_routes(service: Service) -> APIRouter:
         return fleet
 
     @router.get("/backends", summary="Each backend's health, capacity and load")
-    async def backends(request: Request) -> dict[str, Any]:
+    async def backends(request: Request) -> Response:
         fleet = await service.fleet()
         check_client(request, fleet.settings)
         return _listing(fleet)
 
     @router.post("/backends", summary="Add a backend, or end its draining", openapi_extra=_BACKEND_BODY)
-    async def add(request: Request) -> dict[str, Any]:
+    async def add(request: Request) -> Response:
         fleet = await as_admin(request)
         try:
             await fleet.add(await _read_backend(request))
@@ -48,19 +48,19 @@ def admin_routes(service: Service) -> APIRouter:
         return _listing(fleet)
 
     @router.post("/backends/drain", summary="Give a backend no new requests", openapi_extra=_BACKEND_BODY)
-    async def drain(request: Request) -> dict[str, Any]:
+    async def drain(request: Request) -> Response:
         fleet = await as_admin(request)
         fleet.set_draining(_known(fleet, await _read_backend(request)), True)
         return _listing(fleet)
 
     @router.delete("/backends", summary="Remove a backend; its requests finish", openapi_extra=_BACKEND_BODY)
-    async def remove(request: Request) -> dict[str, Any]:
+    async def remove(request: Request) -> Response:
         fleet = await as_admin(request)
         await fleet.remove(_known(fleet, await _read_backend(request)))
         return _listing(fleet)
 
     @router.post("/reload", summary="Read the config file again")
-    async def reload(request: Request) -> dict[str, Any]:
+    async def reload(request: Request) -> Response:
         fleet = await as_admin(request)
         try:
             await service.reload()
@@ -71,9 +71,9 @@ def admin_routes(service: Service) -> APIRouter:
     return router
 
 
-def _listing(fleet: Fleet) -> dict[str, Any]:
+def _listing(fleet: Fleet) -> Response:
     state = fleet.state()
-    return {name: state[name] for name in ("queued_requests", "backends")}
+    return JSONResponse({name: state[name] for name in ("queued_requests", "backends")})
 
 
 async def _read_backend(request: Request) -> Backend:

@@ -1,9 +1,13 @@
-"""The FastAPI app."""
+"""The FastAPI app.
+
+No route declares a parameter or a reply's type to FastAPI, which would load 1.6 MB of pydantic 1 to check it.
+"""
 
 from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
 from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.exposition import choose_encoder
 
@@ -24,6 +28,7 @@ _RELAYED = {
     "/v1/messages/count_tokens": "Count a message's tokens",
     "/tokenize": "Count a prompt's tokens",
 }
+_MODEL_NAME = {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}
 
 
 def create_app(settings: Settings | None = None) -> FastAPI:
@@ -54,27 +59,28 @@ def build_app(service: Service) -> FastAPI:
 
     @app.head("/health", include_in_schema=False)
     @app.get("/health", summary="Whether the gateway is alive")
-    async def health() -> dict[str, str]:
-        return {"status": "ok"}
+    async def health() -> Response:
+        return JSONResponse({"status": "ok"})
 
     @app.head("/ready", include_in_schema=False)
     @app.get("/ready", summary="Whether any backend can take a request")
-    async def ready() -> dict[str, str]:
+    async def ready() -> Response:
         if service.stopping:
             raise ApiError(503, "shutting_down", "This gateway is shutting down.")
         if not any(backend["healthy"] for backend in (await service.fleet()).state()["backends"]):
             raise ApiError(503, "no_backend", "No backend is healthy. /admin/backends says why.")
-        return {"status": "ok"}
+        return JSONResponse({"status": "ok"})
 
     @app.get("/v1/models", summary="The models that the backends serve")
-    async def models(request: Request) -> dict[str, Any]:
-        return {"object": "list", "data": await cards(request)}
+    async def models(request: Request) -> Response:
+        return JSONResponse({"object": "list", "data": await cards(request)})
 
-    @app.get("/v1/models/{name:path}", summary="One model")
-    async def model(request: Request, name: str) -> dict[str, Any]:
+    @app.get("/v1/models/{name:path}", summary="One model", openapi_extra={"parameters": [_MODEL_NAME]})
+    async def model(request: Request) -> Response:
+        name = request.path_params["name"]
         for card in await cards(request):
             if card["id"] == name:
-                return card
+                return JSONResponse(card)
         raise ApiError(404, "model_not_found", f"No backend serves the model `{name[:200]}`. See /v1/models.")
 
     @app.get("/metrics", summary="Prometheus metrics")
