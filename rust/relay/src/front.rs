@@ -29,8 +29,9 @@ use crate::tls::Stream;
 
 /// Accepting fails while the process is out of descriptors, and retrying at once would starve the streams.
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(20);
-/// Bounds a request's head, and what a connection buffers in each direction.
-const BUFFER_LIMIT: usize = 32 * 1024;
+/// Bounds a request's head, and what a connection buffers in each direction. A large body grows hyper's read
+/// buffer from 8 KiB to 24 and then, if allowed, to 56, which the connection keeps for as long as it is open.
+const BUFFER_LIMIT: usize = 24 * 1024;
 /// Closing a socket with an upload still arriving resets it, and the client may never see why it was refused.
 const LINGER: Duration = Duration::from_secs(2);
 

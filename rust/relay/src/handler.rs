@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
+use http::header::CONTENT_LENGTH;
 use http::request::Parts;
 use http::uri::PathAndQuery;
 use http::{Method, Response};
@@ -55,6 +56,8 @@ impl Gateway {
         let (Parts { method, uri, mut headers, extensions, .. }, rules) = (head, record.rules.clone());
         let endpoint = Endpoint::of(&method, uri.path(), &rules.config.routes);
         let endpoint = endpoint.ok_or_else(|| Error::unknown_route(&method, uri.path()))?;
+        // Copied, as the headers are.
+        let path = uri.into_parts().path_and_query.and_then(|path| path.as_str().parse().ok());
         record.tenant = access::authenticate(&rules, &mut headers)?;
         let caller = access::identify(record.tenant.as_deref(), &headers)?;
         record.class = caller.class;
@@ -64,10 +67,11 @@ impl Gateway {
         if extensions.get::<crate::front::OverLimit>().is_some() {
             return Err(Error::too_many_connections(rules.config.max_connections));
         }
-        let (body, _held) = upload::read(body, &headers, &rules.config, &self.body_bytes).await?;
-        record.has_body = true;
+        let announced = headers.get(CONTENT_LENGTH).and_then(|value| value.to_str().ok()?.parse().ok());
         headers::prepare_request(&mut headers);
-        let path = uri.into_parts().path_and_query.unwrap_or(PathAndQuery::from_static("/"));
+        let (body, _held) = upload::read(body, announced, &rules.config, &self.body_bytes).await?;
+        record.has_body = true;
+        let path = path.unwrap_or(PathAndQuery::from_static("/"));
         let mut message = Message { method, path, headers, body };
         match endpoint {
             Endpoint::Inference(route) => {

@@ -38,6 +38,12 @@ pub(crate) fn prepare_request(headers: &mut HeaderMap) {
         matches!(name, "host" | "content-length" | "accept-encoding" | "expect")
             || name.starts_with("x-kvgate-")
     });
+    // Copied, since any one of them would keep the connection's read buffer for as long as the request waits.
+    for value in headers.values_mut() {
+        if let Ok(copy) = HeaderValue::from_bytes(value.as_bytes()) {
+            *value = copy;
+        }
+    }
 }
 
 pub(crate) fn prepare_reply(headers: &mut HeaderMap, backend: &HeaderValue) {

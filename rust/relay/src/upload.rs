@@ -6,8 +6,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
-use http::HeaderMap;
-use http::header::CONTENT_LENGTH;
 use http_body_util::BodyExt;
 use hyper::body::Body;
 use tokio::time::{Instant, timeout_at};
@@ -34,13 +32,12 @@ impl Drop for Held<'_> {
 
 pub(crate) async fn read<'a>(
     body: impl Body<Data = Bytes>,
-    headers: &HeaderMap,
+    announced: Option<usize>,
     config: &GatewayConfig,
     total: &'a AtomicUsize,
 ) -> Result<(Bytes, Held<'a>), Error> {
     let limit = config.max_body_size;
-    let announced = headers.get(CONTENT_LENGTH).and_then(|value| value.to_str().ok()?.parse().ok());
-    if announced.is_some_and(|length: usize| length > limit) {
+    if announced.is_some_and(|length| length > limit) {
         return Err(Error::too_large(limit));
     }
     // Beside a full queue there is room for as much again, so that others can still get in and displace it.
@@ -60,13 +57,13 @@ pub(crate) async fn read<'a>(
             return Err(Error::too_large(limit));
         }
         if whole.is_empty() {
-            // Most bodies come in one piece, and need no copy.
-            if announced == Some(chunk.len()) {
-                return Ok((chunk, held));
-            }
             whole.reserve(announced.unwrap_or(0).min(TRUSTED_LENGTH));
         }
+        // Even a body in one piece is copied: the piece would keep the whole of the connection's read buffer.
         whole.extend_from_slice(&chunk);
+        if announced == Some(whole.len()) {
+            break;
+        }
         deadline =
             (deadline + Duration::from_secs_f64(chunk.len() as f64 / SLOWEST)).min(Instant::now() + patience);
     }

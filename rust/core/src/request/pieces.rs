@@ -96,7 +96,7 @@ impl Cutter {
     }
 
     pub fn text(&mut self, mut text: &[u8]) {
-        let pieces = text.len() / PIECE_BYTES;
+        let pieces = (self.filled + text.len()).div_ceil(PIECE_BYTES);
         self.prompt.hashes.reserve(pieces);
         self.prompt.counts.reserve(pieces);
         while !text.is_empty() {
