@@ -6,7 +6,7 @@ use super::Scheduler;
 use crate::gates::pace;
 use crate::index::Holder;
 use crate::share::lease::{LEASE_SECONDS, Lease, fair_lease};
-use crate::share::{Event, Incoming, Outgoing, Use, Uses};
+use crate::share::{Event, Heard, Incoming, Outgoing, Use, Uses};
 use crate::{Time, key};
 
 /// Seconds between exchanges: while a request lacks a lease, while any runs, and otherwise.
@@ -130,9 +130,11 @@ impl Scheduler {
             // Of two gateways that hold a prefix, the one whose name comes first pays for it.
             let holder = if gateway < name { Holder::Senior } else { Holder::Junior };
             // What happened while this gateway was away is history, not work for the backend to do now.
-            events
-                .into_iter()
-                .for_each(|event| self.mirror(now, key(gateway.as_bytes()), holder, event, !was_away));
+            for heard in events {
+                if let Heard::Known(event) = heard {
+                    self.mirror(now, key(gateway.as_bytes()), holder, event, !was_away);
+                }
+            }
         }
         self.mirror_uses(now);
     }

@@ -4,13 +4,15 @@
 //! never add up to more than the budget. Through the same store the gateways tell each other what they run,
 //! so each places requests as a single gateway would, a moment out of date.
 //!
-//! These types are what is stored. A change to their meaning needs a new version of the store's keys.
+//! These types are what is stored. A change to their meaning needs a new version of the store's keys. A new
+//! field or kind of event does not, if it is safe to ignore: older gateways pass over it.
 
 pub(crate) mod lease;
 pub(crate) mod mirror;
 
 use std::collections::BTreeMap;
 
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
 /// What one gateway has on one backend.
@@ -80,5 +82,13 @@ pub struct Incoming {
     pub grants: BTreeMap<u64, u64>,
     /// The other gateways that are alive, by name.
     pub others: BTreeMap<String, Uses>,
-    pub events: Vec<(String, Vec<Event>)>,
+    pub events: Vec<(String, Vec<Heard>)>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(untagged)]
+pub enum Heard {
+    Known(Event),
+    /// From a newer gateway. Failing on it would lose the whole answer, and the lease with it.
+    Unknown(IgnoredAny),
 }

@@ -1,0 +1,96 @@
+//! Two gateways on one backend, through a stand-in for the store's script.
+
+mod common;
+
+use std::collections::BTreeMap;
+
+use common::{Rig, prompt, spec};
+use kvgate_core::{BackendSpec, Config};
+use serde_json::{Value, json};
+
+#[derive(Default)]
+struct Store {
+    leases: BTreeMap<usize, BTreeMap<u64, u64>>,
+    uses: BTreeMap<String, Value>,
+    unread: [Vec<Value>; 2],
+}
+
+struct Pair {
+    rigs: [Rig; 2],
+    store: Store,
+}
+
+impl Pair {
+    fn apart(specs: [BackendSpec; 2]) -> Self {
+        let mut rigs = specs.map(|spec| Rig::new(Config::default(), vec![spec]));
+        rigs.iter_mut().enumerate().for_each(|(name, rig)| rig.scheduler.share_as(name.to_string()));
+        Self { rigs, store: Store::default() }
+    }
+
+    fn joined(specs: [BackendSpec; 2]) -> Self {
+        let mut pair = Self::apart(specs);
+        pair.run(0.2);
+        pair
+    }
+
+    fn exchange(&mut self, me: usize) {
+        let (rig, store, name) = (&mut self.rigs[me], &mut self.store, me.to_string());
+        let out = rig.scheduler.outgoing(rig.now).unwrap();
+        let taken = |backend| store.leases.get(&(1 - me)).map_or(0, |leases| leases[backend]);
+        let grant = |(backend, &(keep, wish, budget)): (_, &(u64, u64, u64))| {
+            (u64::clone(backend), keep.max(wish.min(budget.saturating_sub(taken(backend)))))
+        };
+        let grants: BTreeMap<u64, u64> = out.asks.iter().map(grant).collect();
+        let is_new = store.leases.insert(me, grants.clone()).is_none();
+        store.uses.remove(&name);
+        let answer = json!({
+            "time": (rig.now * 1e3) as i64,
+            "is_new": is_new,
+            "grants": grants,
+            "others": store.uses,
+            "events": std::mem::take(&mut store.unread[me]),
+        });
+        store.unread[1 - me].push(json!([name, out.events]));
+        store.uses.insert(name, json!(out.uses));
+        rig.scheduler.incoming(rig.now, serde_json::from_str(&answer.to_string()).unwrap());
+        rig.wait(0.0);
+    }
+
+    fn run(&mut self, seconds: f64) {
+        for _ in 0..(seconds / 0.02).round() as u32 {
+            for me in 0..2 {
+                self.rigs[me].wait(0.02);
+                self.exchange(me);
+            }
+        }
+    }
+
+    fn lose_an_exchange(&mut self, me: usize) {
+        self.rigs[me].scheduler.outgoing(self.rigs[me].now);
+    }
+
+    fn lease(&self, me: usize) -> u64 {
+        self.rigs[me].backend(0).kv_lease_tokens.unwrap()
+    }
+}
+
+fn alike() -> [BackendSpec; 2] {
+    [spec("a", 10_000), spec("a", 10_000)]
+}
+
+#[test]
+fn what_a_newer_gateway_adds_is_passed_over() {
+    let mut pair = Pair::joined(alike());
+    let sent = [1, 2].map(|name| pair.rigs[0].send(&prompt(name, 1024), 16));
+    pair.rigs[0].finish(sent[0]);
+    pair.exchange(0);
+    let uses = pair.store.uses["0"].as_object().unwrap().clone();
+    for backend in uses.keys() {
+        pair.store.uses.get_mut("0").unwrap()[backend]["colour"] = json!({"red": [1]});
+    }
+    let events = pair.store.unread[1].last_mut().unwrap()[1].as_array_mut().unwrap();
+    events[0]["placed"]["colour"] = json!({"red": [1]});
+    events.splice(..0, [json!({"moved": {"backend": 1}}), json!("paused")]);
+    pair.exchange(1);
+    assert_eq!(pair.rigs[1].backend(0).cached_tokens, 1024);
+}
