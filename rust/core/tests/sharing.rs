@@ -94,3 +94,17 @@ fn what_a_newer_gateway_adds_is_passed_over() {
     pair.exchange(1);
     assert_eq!(pair.rigs[1].backend(0).cached_tokens, 1024);
 }
+
+#[test]
+fn the_events_of_a_lost_exchange_go_with_the_next() {
+    let mut pair = Pair::joined(alike());
+    let sent = [1, 2].map(|name| pair.rigs[0].send(&prompt(name, 1024), 16));
+    pair.run(0.1);
+    pair.rigs[0].finish(sent[1]);
+    let brief = pair.rigs[0].send(&prompt(3, 2048), 16);
+    pair.rigs[0].finish(brief);
+    pair.lose_an_exchange(0);
+    pair.run(0.1);
+    assert_eq!(pair.rigs[1].backend(0).cached_tokens, 1024 + 2048);
+    assert!(pair.rigs[0].scheduler.outgoing(1.0).unwrap().events.is_empty());
+}

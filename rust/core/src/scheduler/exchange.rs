@@ -22,8 +22,12 @@ pub(crate) struct Sharing {
     others: BTreeMap<String, Uses>,
     /// With this one, when the store last said.
     pub gateways: Option<usize>,
+    /// Events stay until the store has answered. Hearing one twice costs little, and missing an end would
+    /// leave its prompt pinned.
     outbox: Vec<Event>,
     outbox_size: usize,
+    /// The length and size of the outbox at the last `outgoing`.
+    sent: (usize, usize),
     asked_at: Time,
     /// `None` while the store is out of reach.
     pub leased_until: Option<Time>,
@@ -64,7 +68,7 @@ impl Scheduler {
     pub fn outgoing(&mut self, now: Time) -> Option<Outgoing> {
         self.read_notes(now);
         let sharing = self.sharing.as_mut()?;
-        (sharing.asked_at, sharing.outbox_size) = (now, 0);
+        (sharing.asked_at, sharing.sent) = (now, (sharing.outbox.len(), sharing.outbox_size));
         let own = sharing.others.keys().take_while(|&other| *other < sharing.name).count();
         let (mut asks, mut uses) = (BTreeMap::new(), Uses::new());
         let (mut is_wanted, mut is_used) = (false, false);
@@ -106,12 +110,15 @@ impl Scheduler {
         } else {
             INTERVALS.2
         };
-        Some(Outgoing { asks, uses, events: std::mem::take(&mut sharing.outbox), interval })
+        Some(Outgoing { asks, uses, events: sharing.outbox.clone(), interval })
     }
 
     /// The answer to the last `outgoing`.
     pub fn incoming(&mut self, now: Time, incoming: Incoming) {
         let Some(sharing) = &mut self.sharing else { return };
+        let (events, size) = std::mem::take(&mut sharing.sent);
+        sharing.outbox.drain(..events);
+        sharing.outbox_size -= size;
         let was_away = sharing.leased_until.replace(sharing.asked_at + LEASE_SECONDS).is_none();
         if was_away && sharing.gateways.is_some() {
             sharing.wary_until = now + LEASE_SECONDS;
@@ -151,6 +158,7 @@ impl Scheduler {
         }
         if has_lapsed {
             sharing.others.clear();
+            (sharing.outbox, sharing.outbox_size, sharing.sent) = Default::default();
             self.mirror_uses(now);
         }
     }
