@@ -1,11 +1,11 @@
--- One gateway's exchange with the store. Leases that are granted here never add up to more than a budget.
+-- One gateway's exchange with the store. A lease grows only while all of them add up to no more than the budget.
 local leases, uses, deadlines, log = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
 local me, asks, my_uses, events, cursor = ARGV[1], cjson.decode(ARGV[2]), ARGV[3], ARGV[4], ARGV[5]
 local LEASE_MS, LOG_LENGTH, KEY_SECONDS = 3000, 512, 3600
 
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
-redis.call('ZADD', deadlines, now + LEASE_MS, me)
+local is_new = redis.call('ZADD', deadlines, now + LEASE_MS, me) == 1
 for _, dead in ipairs(redis.call('ZRANGEBYSCORE', deadlines, '-inf', now)) do
   redis.call('HDEL', leases, dead)
   redis.call('HDEL', uses, dead)
@@ -49,5 +49,5 @@ for _, key in ipairs(KEYS) do
   redis.call('EXPIRE', key, KEY_SECONDS)
 end
 
-local answer = '{"time":%.0f,"grants":%s,"others":{'
-return {cursor, string.format(answer, now, grants) .. table.concat(others, ',') .. '},"events":[' .. table.concat(news, ',') .. ']}'}
+local answer = string.format('{"time":%.0f,"is_new":%s,"grants":%s,"others":{', now, tostring(is_new), grants)
+return {cursor, answer .. table.concat(others, ',') .. '},"events":[' .. table.concat(news, ',') .. ']}'}

@@ -30,3 +30,9 @@ def exchange(redis, name, wish=0, events=(), cursor="0-0"):
 
 def test_leases_add_up_to_no_more_than_the_budget(redis):
     assert [exchange(redis, name, 600)["grants"]["7"] for name in "abc"] == [600, 400, 0]
+
+
+def test_a_gateway_is_told_when_the_store_has_forgotten_it(redis):
+    assert [exchange(redis, "a")["is_new"] for _ in range(2)] == [True, False]
+    redis.flushall()
+    assert exchange(redis, "a")["is_new"]

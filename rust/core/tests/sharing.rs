@@ -108,3 +108,35 @@ fn the_events_of_a_lost_exchange_go_with_the_next() {
     assert_eq!(pair.rigs[1].backend(0).cached_tokens, 1024 + 2048);
     assert!(pair.rigs[0].scheduler.outgoing(1.0).unwrap().events.is_empty());
 }
+
+#[test]
+fn a_store_that_restarts_between_two_exchanges_gives_no_gateway_the_whole_budget() {
+    let mut pair = Pair::joined(alike());
+    pair.rigs[1].send(&prompt(1, 4096), 16);
+    pair.run(0.1);
+    pair.store = Store::default();
+    (0..3).for_each(|_| pair.exchange(0));
+    assert_eq!(pair.lease(0), 5000);
+    pair.run(2.0);
+    assert!(pair.lease(1) > 5000 && pair.lease(0) + pair.lease(1) <= 10_000);
+}
+
+#[test]
+fn a_gateway_that_started_in_an_outage_waits_for_the_others_to_rejoin() {
+    let mut pair = Pair::apart(alike());
+    pair.lose_an_exchange(0);
+    (0..3).for_each(|_| pair.exchange(0));
+    assert_eq!(pair.lease(0), 5000);
+    pair.rigs[0].wait(1.5);
+    pair.exchange(0);
+    assert_eq!(pair.lease(0), 10_000);
+}
+
+#[test]
+fn a_gateway_that_was_paused_does_not_keep_a_lease_that_has_expired() {
+    let mut pair = Pair::joined(alike());
+    pair.store.leases.insert(1, pair.store.leases[&1].keys().map(|&backend| (backend, 10_000)).collect());
+    pair.rigs[0].now += 5.0;
+    pair.exchange(0);
+    assert_eq!(pair.lease(0), 0);
+}

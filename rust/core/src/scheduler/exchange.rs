@@ -29,6 +29,7 @@ pub(crate) struct Sharing {
     /// The length and size of the outbox at the last `outgoing`.
     sent: (usize, usize),
     asked_at: Time,
+    times_asked: u64,
     /// `None` while the store is out of reach.
     pub leased_until: Option<Time>,
     /// After an outage the others get this long to come back, before their shares are taken.
@@ -67,8 +68,10 @@ impl Scheduler {
     /// Gives up at once the part of each lease that it is about to hand back.
     pub fn outgoing(&mut self, now: Time) -> Option<Outgoing> {
         self.read_notes(now);
+        self.keep_leases(now);
         let sharing = self.sharing.as_mut()?;
         (sharing.asked_at, sharing.sent) = (now, (sharing.outbox.len(), sharing.outbox_size));
+        sharing.times_asked += 1;
         let own = sharing.others.keys().take_while(|&other| *other < sharing.name).count();
         let (mut asks, mut uses) = (BTreeMap::new(), Uses::new());
         let (mut is_wanted, mut is_used) = (false, false);
@@ -120,7 +123,7 @@ impl Scheduler {
         sharing.outbox.drain(..events);
         sharing.outbox_size -= size;
         let was_away = sharing.leased_until.replace(sharing.asked_at + LEASE_SECONDS).is_none();
-        if was_away && sharing.gateways.is_some() {
+        if (was_away || incoming.is_new) && sharing.times_asked > 1 {
             sharing.wary_until = now + LEASE_SECONDS;
         }
         if now >= sharing.wary_until {

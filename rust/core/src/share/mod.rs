@@ -79,6 +79,8 @@ pub struct Outgoing {
 pub struct Incoming {
     /// The store's time, in milliseconds.
     pub time: i64,
+    /// The store did not know this gateway. If it has just lost its data, it knows none of the others either.
+    pub is_new: bool,
     pub grants: BTreeMap<u64, u64>,
     /// The other gateways that are alive, by name.
     pub others: BTreeMap<String, Uses>,
