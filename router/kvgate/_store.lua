@@ -15,6 +15,8 @@ end
 local taken, held = {}, redis.call('HGETALL', leases)
 for i = 1, #held, 2 do
   if held[i] ~= me then
+    -- A lease must expire even if its deadline was evicted, or the clock has been set back.
+    redis.call('ZADD', deadlines, 'LT', now + LEASE_MS, held[i])
     for backend, tokens in pairs(cjson.decode(held[i + 1])) do
       taken[backend] = (taken[backend] or 0) + tokens
     end
@@ -36,6 +38,10 @@ for i = 1, #all, 2 do
   if all[i] ~= me then
     others[#others + 1] = '"' .. all[i] .. '":' .. all[i + 1]
   end
+end
+-- A store that replaces another may have an earlier clock, and so lower ids.
+if is_new and #redis.call('XRANGE', log, cursor, '+', 'COUNT', 1) == 0 then
+  cursor = '0-0'
 end
 local news = {}
 for _, entry in ipairs(redis.call('XRANGE', log, '(' .. cursor, '+')) do

@@ -36,3 +36,24 @@ def test_a_gateway_is_told_when_the_store_has_forgotten_it(redis):
     assert [exchange(redis, "a")["is_new"] for _ in range(2)] == [True, False]
     redis.flushall()
     assert exchange(redis, "a")["is_new"]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        pytest.param(["DEL", "deadlines"], id="evicted"),
+        pytest.param(["ZINCRBY", "deadlines", 3_600_000, "dead"], id="clock-set-back"),
+    ],
+)
+def test_no_lease_outlasts_its_term(redis, command):
+    exchange(redis, "dead", 1000)
+    redis.execute_command(*command)
+    now = exchange(redis, "alive")["time"]
+    assert redis.zscore("deadlines", "dead") == now + LEASE_MS
+
+
+def test_events_are_read_from_a_new_store_whose_clock_is_behind(redis):
+    exchange(redis, "a", events=["news"])
+    answer = exchange(redis, "b", cursor=f"{10**15}-0")
+    assert answer["events"] == [["a", ["news"]]]
+    assert exchange(redis, "b", cursor=answer["cursor"])["events"] == []
