@@ -2,6 +2,7 @@
 local leases, uses, deadlines, log = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
 local me, asks, my_uses, events, cursor = ARGV[1], cjson.decode(ARGV[2]), ARGV[3], ARGV[4], ARGV[5]
 local LEASE_MS, LOG_LENGTH, KEY_SECONDS = 3000, 512, 3600
+local NEWS_BYTES, PAGE = 4 * 2 ^ 20, 16
 
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
@@ -43,11 +44,20 @@ end
 if is_new and #redis.call('XRANGE', log, cursor, '+', 'COUNT', 1) == 0 then
   cursor = '0-0'
 end
-local news = {}
-for _, entry in ipairs(redis.call('XRANGE', log, '(' .. cursor, '+')) do
-  cursor = entry[1]
-  news[#news + 1] = '["' .. entry[2][1] .. '",' .. entry[2][2] .. ']'
-end
+-- Newest first, and only so much: a whole log of long prompts would hold up the store for seconds.
+local news, bytes, after, before = {}, 0, '(' .. cursor, '+'
+repeat
+  local page = redis.call('XREVRANGE', log, before, after, 'COUNT', PAGE)
+  for _, entry in ipairs(page) do
+    if #news == 0 then
+      cursor = entry[1]
+    end
+    if bytes < NEWS_BYTES then
+      table.insert(news, 1, '["' .. entry[2][1] .. '",' .. entry[2][2] .. ']')
+      bytes, before = bytes + #news[1], '(' .. entry[1]
+    end
+  end
+until #page < PAGE or bytes >= NEWS_BYTES
 if events ~= '[]' then
   cursor = redis.call('XADD', log, 'MAXLEN', LOG_LENGTH, '*', me, events)
 end

@@ -57,3 +57,11 @@ def test_events_are_read_from_a_new_store_whose_clock_is_behind(redis):
     answer = exchange(redis, "b", cursor=f"{10**15}-0")
     assert answer["events"] == [["a", ["news"]]]
     assert exchange(redis, "b", cursor=answer["cursor"])["events"] == []
+
+
+def test_a_gateway_that_is_far_behind_gets_only_the_latest_events_in_order(redis):
+    for number in range(100):
+        redis.xadd("log", {"a": json.dumps([number, "x" * 300_000])})
+    answer = exchange(redis, "b")
+    assert [events[0] for _, events in answer["events"]] == list(range(86, 100))
+    assert exchange(redis, "b", cursor=answer["cursor"])["events"] == []
