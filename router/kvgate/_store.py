@@ -44,23 +44,26 @@ class Store:
         gateway.share_as(self._name)
 
     async def run(self) -> None:
-        problem, exchanges = None, 0
+        problems: set[type[Exception]] = set()
+        exchanges = 0
         try:
             while True:
                 try:
                     interval = await self._exchange()
-                except (RedisError, OSError, ValueError) as error:
-                    cause = str(error) or "no answer"
-                    if problem is None:
+                except Exception as error:
+                    # The store quotes a command that it does not know, and that may hold the password.
+                    cause = str(error).partition(", with args beginning")[0] or "no answer"
+                    if type(error) not in problems:
                         log.warning(
                             "the state store is out of reach, so this gateway keeps to an even share: %s",
                             cause,
                         )
-                    problem, interval, exchanges = cause, RETRY_SECONDS, _JOINING_EXCHANGES
+                    problems.add(type(error))
+                    interval, exchanges = RETRY_SECONDS, _JOINING_EXCHANGES
                 else:
-                    if problem is not None or exchanges == 0:
+                    if problems or exchanges == 0:
                         log.info("budgets are shared through the state store")
-                    problem, exchanges = None, exchanges + 1
+                    problems, exchanges = set(), exchanges + 1
                 if exchanges >= _JOINING_EXCHANGES:
                     self.tried.set()
                     await asyncio.sleep(interval)

@@ -7,7 +7,8 @@ import pytest
 from redis import Redis
 
 from tests.gateway import test_sharing
-from tests.gateway.test_sharing import Store
+from tests.gateway.harness import until
+from tests.gateway.test_sharing import Store, until_metric
 
 pytestmark = test_sharing.pytestmark
 
@@ -65,3 +66,27 @@ def test_a_gateway_that_is_far_behind_gets_only_the_latest_events_in_order(redis
     answer = exchange(redis, "b")
     assert [events[0] for _, events in answer["events"]] == list(range(86, 100))
     assert exchange(redis, "b", cursor=answer["cursor"])["events"] == []
+
+
+async def test_a_store_that_is_out_of_memory_is_an_outage_and_each_new_cause_is_logged(
+    served, engine, stack, caplog
+):
+    state = Store(stack)
+    client = await served(await engine(), state_url=state.url)
+    state.start("--maxmemory", "1")
+    await until(lambda: "maxmemory" in caplog.text)
+    assert ((await client.post()).status, await client.metric("state_store_up")) == (200, 0)
+    with Redis(port=state.port) as redis:
+        redis.config_set("maxmemory", 0)
+    await until_metric([client], "state_store_up", lambda up: up == 1)
+
+
+async def test_a_password_that_the_store_quotes_back_is_not_logged(served, engine, stack, caplog):
+    state = Store(stack).start("--rename-command", "HELLO", "", "--rename-command", "AUTH", "")
+    await served(await engine(), state_url=f"redis://:hush@127.0.0.1:{state.port}")
+    assert ("unknown command" in caplog.text, "hush" in caplog.text) == (True, False)
+
+
+async def test_an_unforeseen_error_is_logged(served, engine, stack, caplog):
+    await served(await engine(), state_url=f"{Store(stack).start().url}?decode_responses=true")
+    assert "out of reach" in caplog.text
