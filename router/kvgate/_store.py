@@ -10,7 +10,7 @@ from importlib.resources import files
 from redis.asyncio import Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
-from redis.exceptions import RedisError
+from redis.exceptions import ReadOnlyError, RedisError
 
 from kvgate._core import Gateway
 from kvgate._errors import UserError
@@ -74,9 +74,14 @@ class Store:
     async def _exchange(self) -> float:
         asks, uses, events, interval = self._gateway.outgoing()
         async with asyncio.timeout(ANSWER_SECONDS):
-            self._cursor, answer = await self._script(
-                self._keys, [self._name, asks, uses, events, self._cursor]
-            )
+            try:
+                self._cursor, answer = await self._script(
+                    self._keys, [self._name, asks, uses, events, self._cursor]
+                )
+            except ReadOnlyError:
+                # After a failover the address leads to the new primary, but this connection does not.
+                await self._redis.connection_pool.disconnect()
+                raise
         self._gateway.incoming(answer)
         return interval
 

@@ -1,5 +1,7 @@
 """The script and its carrier, against a store that is in a bad way."""
 
+import asyncio
+import contextlib
 import json
 from importlib.resources import files
 
@@ -66,6 +68,27 @@ def test_a_gateway_that_is_far_behind_gets_only_the_latest_events_in_order(redis
     answer = exchange(redis, "b")
     assert [events[0] for _, events in answer["events"]] == list(range(86, 100))
     assert exchange(redis, "b", cursor=answer["cursor"])["events"] == []
+
+
+async def test_a_gateway_follows_the_address_of_a_store_that_fails_over(served, engine, stack):
+    old = primary = Store(stack).start()
+
+    async def copy(reader, writer):
+        with contextlib.closing(writer), contextlib.suppress(OSError):
+            while data := await reader.read(65_536):
+                writer.write(data)
+
+    async def forward(reader, writer):
+        store_reader, store_writer = await asyncio.open_connection("127.0.0.1", primary.port)
+        await asyncio.gather(copy(reader, store_writer), copy(store_reader, writer))
+
+    address = await asyncio.start_server(forward, "127.0.0.1", 0)
+    stack.callback(address.close)
+    await served(await engine(), state_url=f"127.0.0.1:{address.sockets[0].getsockname()[1]}")
+    primary = Store(stack).start()
+    with Redis(port=old.port) as demoted, Redis(port=primary.port) as promoted:
+        demoted.replicaof("127.0.0.1", primary.port)
+        await until(lambda: promoted.exists("kvgate:v1:{default}:leases"))
 
 
 async def test_a_store_that_is_out_of_memory_is_an_outage_and_each_new_cause_is_logged(
