@@ -5,7 +5,7 @@ mod common;
 use std::collections::BTreeMap;
 
 use common::{Rig, prompt, spec};
-use kvgate_core::{BackendSpec, Config};
+use kvgate_core::{BackendSpec, Class, Config, Job};
 use serde_json::{Value, json};
 
 #[derive(Default)]
@@ -139,4 +139,33 @@ fn a_gateway_that_was_paused_does_not_keep_a_lease_that_has_expired() {
     pair.rigs[0].now += 5.0;
     pair.exchange(0);
     assert_eq!(pair.lease(0), 0);
+}
+
+#[test]
+fn gateways_that_disagree_on_the_budget_both_get_to_run_a_request_that_needs_all_of_theirs() {
+    for order in [[0, 1], [1, 0]] {
+        let mut pair = Pair::joined([spec("a", 10_000), spec("a", 8000)]);
+        let sent = order.map(|me| {
+            pair.rigs.iter_mut().for_each(|rig| rig.wait(0.01));
+            (me, pair.rigs[me].send(&prompt(me as u32, [9900, 7900][me]), 64))
+        });
+        for (me, id) in sent {
+            pair.run(0.2);
+            assert_eq!(pair.rigs.each_ref().map(|rig| rig.running.len()), [1 - me, me]);
+            pair.rigs[me].finish(id);
+        }
+    }
+}
+
+#[test]
+fn a_request_of_a_lower_class_does_not_hold_up_the_other_gateway() {
+    let mut pair = Pair::joined(alike());
+    pair.rigs[0].send(&prompt(1, 2048), 16);
+    let batch = Job { class: Class::Low, ..pair.rigs[0].job(&prompt(2, 9000), 16) };
+    pair.rigs[0].submit(&batch);
+    pair.run(3.0);
+    assert_eq!(pair.lease(1), 0);
+    pair.rigs[1].send(&prompt(3, 64), 16);
+    pair.run(0.1);
+    assert_eq!(pair.rigs[1].running.len(), 1);
 }

@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 
 use super::Scheduler;
+use crate::fleet::Fleet;
 use crate::gates::pace;
 use crate::index::Holder;
+use crate::queue::{Queue, Waiter};
 use crate::share::lease::{LEASE_SECONDS, Lease, fair_lease};
-use crate::share::{Event, Heard, Incoming, Outgoing, Use, Uses};
+use crate::share::{Event, Heard, Incoming, Outgoing, Use, Uses, Want};
 use crate::{Time, key};
 
 /// Seconds between exchanges: while a request lacks a lease, while any runs, and otherwise.
@@ -75,7 +77,8 @@ impl Scheduler {
         let own = sharing.others.keys().take_while(|&other| *other < sharing.name).count();
         let (mut asks, mut uses) = (BTreeMap::new(), Uses::new());
         let (mut is_wanted, mut is_used) = (false, false);
-        for (_, backend) in &mut self.fleet.backends {
+        let first_in_line = first_in_line(&self.queue, &self.fleet);
+        for (slot, backend) in &mut self.fleet.backends {
             let mut mine = backend.own_use();
             let mut all: Vec<Use> = sharing
                 .others
@@ -83,10 +86,13 @@ impl Scheduler {
                 .map(|uses| uses.get(&backend.key).copied().unwrap_or_default())
                 .collect();
             if let Some((lease, budget)) = backend.lease.as_mut().zip(backend.spec.budget) {
-                if let Some((tokens, rank)) = lease.want.filter(|_| !self.queue.waiters.is_empty()) {
+                if let Some(((tokens, rank), first)) = lease.want.zip(first_in_line.get(&slot)) {
+                    // The room would go to the higher class, which must not borrow the age of a lower.
+                    let rank = rank.max(first.rank);
                     lease.stamp.take_if(|(stamped, _)| *stamped != rank);
                     let stamp = lease.stamp.get_or_insert((rank, (rank * 1e3) as i64 + sharing.offset));
-                    mine.want = Some((tokens.min(budget.saturating_sub(mine.charge)), stamp.1));
+                    let tokens = tokens.min(budget.saturating_sub(mine.charge));
+                    mine.want = Some(Want { tokens, class: first.lane.class as u8, since: stamp.1, budget });
                 }
                 all.insert(own, mine);
                 lease.asked = if backend.retired { 0 } else { fair_lease(budget, &all, own) };
@@ -227,4 +233,22 @@ impl Scheduler {
             backend.set_others(total);
         }
     }
+}
+
+/// By the slot of each backend, the oldest request of the highest class that waits for one of its models.
+fn first_in_line<'q>(queue: &'q Queue, fleet: &Fleet) -> BTreeMap<usize, &'q Waiter> {
+    let mut by_pool = BTreeMap::new();
+    for (id, head) in queue.lanes.iter().filter_map(|(id, lane)| Some((id, *lane.order.first()?))) {
+        let first = by_pool.entry(id.pool).or_insert((id.class, head));
+        *first = (id.class, head).min(*first);
+    }
+    let mut heads: Vec<_> = by_pool.into_iter().collect();
+    heads.sort_unstable_by_key(|&(_, head)| head);
+    let mut by_slot = BTreeMap::new();
+    for (pool, (_, (_, ticket))) in heads {
+        for &slot in fleet.pools.get(&pool).iter().flat_map(|pool| &pool.backends) {
+            by_slot.entry(slot).or_insert(&queue.waiters[&ticket]);
+        }
+    }
+    by_slot
 }

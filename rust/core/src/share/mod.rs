@@ -30,8 +30,18 @@ pub struct Use {
     pub speeds: Option<[f64; 5]>,
     /// Its flights with a lower number than this have all ended.
     pub oldest: u64,
-    /// The further lease that its waiting requests need, and since when, in the store's milliseconds.
-    pub want: Option<(u64, i64)>,
+    pub want: Option<Want>,
+}
+
+/// The further lease that a gateway's waiting requests need.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize, PartialEq)]
+pub struct Want {
+    pub tokens: u64,
+    /// Wants are met by class, from 0 for the highest, and then by this time in the store's milliseconds.
+    pub class: u8,
+    pub since: i64,
+    /// The whole budget, as that gateway has it. Gateways differ while a new setting is rolled out.
+    pub budget: u64,
 }
 
 /// By the key of the backend. One that it does not use is left out.
