@@ -5,7 +5,7 @@ mod common;
 use std::collections::BTreeMap;
 
 use common::{Rig, prompt, spec};
-use kvgate_core::{BackendSpec, Class, Config, Job};
+use kvgate_core::{BackendSpec, Class, Config, EngineLoad, Job};
 use serde_json::{Value, json};
 
 #[derive(Default)]
@@ -158,6 +158,22 @@ fn gateways_that_disagree_on_the_budget_both_get_to_run_a_request_that_needs_all
 }
 
 #[test]
+fn a_gateway_with_a_standing_queue_does_not_keep_every_sequence_slot() {
+    let mut pair = Pair::joined(alike().map(|spec| BackendSpec { max_sequences: Some(2), ..spec }));
+    (0..3).for_each(|name| _ = pair.rigs[0].send(&prompt(name, 64), 16));
+    pair.run(0.1);
+    pair.rigs[1].send(&prompt(99, 64), 16);
+    for name in 3..23 {
+        pair.rigs[0].send(&prompt(name, 64), 16);
+        let oldest = *pair.rigs[0].running.keys().next().unwrap();
+        pair.rigs[0].finish(oldest);
+        pair.run(0.2);
+        assert_eq!(pair.rigs[0].running.len() + pair.rigs[1].running.len(), 2);
+    }
+    assert_eq!(pair.rigs[1].running.len(), 1);
+}
+
+#[test]
 fn a_request_of_a_lower_class_does_not_hold_up_the_other_gateway() {
     let mut pair = Pair::joined(alike());
     pair.rigs[0].send(&prompt(1, 2048), 16);
@@ -167,5 +183,30 @@ fn a_request_of_a_lower_class_does_not_hold_up_the_other_gateway() {
     assert_eq!(pair.lease(1), 0);
     pair.rigs[1].send(&prompt(3, 64), 16);
     pair.run(0.1);
+    assert_eq!(pair.rigs[1].running.len(), 1);
+}
+
+#[test]
+fn the_other_gateway_makes_way_for_a_claim_where_bypass_traffic_has_taken_the_room() {
+    let mut pair = Pair::joined(alike());
+    (0..3).for_each(|name| _ = pair.rigs[0].send(&prompt(name, 1024), 16));
+    for name in 3..50 {
+        let used: u64 = pair.rigs.iter().map(|rig| rig.backend(0).in_flight_tokens).sum();
+        let (kv_usage, generated_tokens) = (Some(0.5 + used as f64 / 1e4), Some(name.into()));
+        for rig in &mut pair.rigs {
+            rig.scheduler.report(
+                rig.now,
+                0,
+                EngineLoad { kv_usage, generated_tokens, ..EngineLoad::default() },
+            );
+        }
+        if name == 15 {
+            pair.rigs[1].send(&prompt(99, 3200), 16);
+        }
+        pair.rigs[0].send(&prompt(name, 1024), 16);
+        let oldest = *pair.rigs[0].running.keys().next().unwrap();
+        pair.rigs[0].finish(oldest);
+        pair.run(0.2);
+    }
     assert_eq!(pair.rigs[1].running.len(), 1);
 }

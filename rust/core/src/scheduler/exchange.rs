@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::Scheduler;
+use crate::backend::Backend;
 use crate::fleet::Fleet;
 use crate::gates::pace;
 use crate::index::Holder;
@@ -15,6 +16,8 @@ use crate::{Time, key};
 const INTERVALS: (f64, f64, f64) = (0.005, 0.02, 0.1);
 /// The hashes that one exchange carries: half a million tokens. More are dropped, at the cost of a hit.
 const MOST_HASHES: usize = 16_384;
+/// Seconds that a request waits for a sequence slot before it recalls the others' leases.
+const RECALL_AFTER: f64 = 2.0;
 /// A gateway that has never reached the store takes it that there are this many.
 const PRESUMED_GATEWAYS: usize = 2;
 
@@ -85,8 +88,11 @@ impl Scheduler {
                 .values()
                 .map(|uses| uses.get(&backend.key).copied().unwrap_or_default())
                 .collect();
+            let first = first_in_line.get(&slot);
+            let recall =
+                first.filter(|first| is_shut_out(first, backend, now)).map(|first| (u64::MAX, first.rank));
             if let Some((lease, budget)) = backend.lease.as_mut().zip(backend.spec.budget) {
-                if let Some(((tokens, rank), first)) = lease.want.zip(first_in_line.get(&slot)) {
+                if let Some(((tokens, rank), first)) = recall.or(lease.want).zip(first) {
                     // The room would go to the higher class, which must not borrow the age of a lower.
                     let rank = rank.max(first.rank);
                     lease.stamp.take_if(|(stamped, _)| *stamped != rank);
@@ -233,6 +239,14 @@ impl Scheduler {
             backend.set_others(total);
         }
     }
+}
+
+/// Whether a request has long lacked what no lease counts: a sequence slot, or room beside bypass traffic.
+/// Another gateway sees its own requests end first, and would refill what they free for ever.
+fn is_shut_out(waiter: &Waiter, backend: &Backend, now: Time) -> bool {
+    let mut limits = backend.max_sequences().into_iter().chain(backend.feedback.hold_at(now));
+    let lacks_slot = now - waiter.job.arrived >= RECALL_AFTER && limits.any(|most| backend.sequences >= most);
+    backend.health.is_good() && (lacks_slot || waiter.claim == Some(backend.key))
 }
 
 /// By the slot of each backend, the oldest request of the highest class that waits for one of its models.
