@@ -5,7 +5,7 @@ mod common;
 use std::collections::BTreeMap;
 
 use common::{Rig, prompt, spec};
-use kvgate_core::{BackendSpec, Class, Config, EngineLoad, Job};
+use kvgate_core::{BackendSpec, Class, Config, EngineLoad, Job, Route, read};
 use serde_json::{Value, json};
 
 #[derive(Default)]
@@ -209,4 +209,42 @@ fn the_other_gateway_makes_way_for_a_claim_where_bypass_traffic_has_taken_the_ro
         pair.run(0.2);
     }
     assert_eq!(pair.rigs[1].running.len(), 1);
+}
+
+/// Gateways of different releases share a store, so a change to any of this needs a new version of its keys.
+#[test]
+fn version_1_of_the_stored_format() {
+    let mut pair = Pair::joined(alike());
+    let rig = &mut pair.rigs[0];
+    let body =
+        json!({"model": "m", "prompt": "The harbour report. ".repeat(12), "max_tokens": 16}).to_string();
+    let text = Job::new(read(Route::Completions, body.as_bytes()).unwrap(), body.len(), rig.now);
+    let stored = rig.submit(&Job { session: Some(7), ..rig.job(&prompt(1, 64), 16) });
+    rig.running[&stored].stored(8, 80);
+    rig.finish(stored);
+    rig.send(&prompt(1, 64), 16);
+    rig.send(&prompt(2, 8000), 16);
+    let (backend, hashes) = (16629034431890738719_u64, [17354456539539343546_u64, 12586184982987068896]);
+    let out = json!(rig.scheduler.outgoing(rig.now));
+    let events = [
+        json!({"placed": {
+            "backend": backend, "flight": 1, "prompts": [[hashes, 64]],
+            "prefill": 64, "paced": 0.0, "session": 7
+        }}),
+        json!({"stored": {"backend": backend, "response": 8, "tokens": 80}}),
+        json!({"ended": {"backend": backend, "flight": 1, "computed": true, "output": 0}}),
+    ];
+    assert_eq!(out["events"].as_array().unwrap()[..3], events);
+    let uses = json!({backend.to_string(): {
+        "charge": 80, "private": 0, "growth": 16, "sequences": 1, "context": 64, "speeds": null, "oldest": 2,
+        "want": {"tokens": 8016, "class": 1, "since": 199, "budget": 10_000}
+    }});
+    assert_eq!(out["uses"], uses);
+
+    rig.submit(&text);
+    let out = json!(rig.scheduler.outgoing(rig.now));
+    assert_eq!(
+        out["events"][4]["placed"]["prompts"][0][0],
+        json!([5250449434436318612_u64, 10379791474293032121_u64])
+    );
 }
