@@ -50,7 +50,7 @@ def admin_routes(service: Service) -> APIRouter:
     @router.post("/backends/drain", summary="Give a backend no new requests", openapi_extra=_BACKEND_BODY)
     async def drain(request: Request) -> Response:
         fleet = await as_admin(request)
-        fleet.set_draining(_known(fleet, await _read_backend(request)), True)
+        fleet.drain(_known(fleet, await _read_backend(request)))
         return _listing(fleet)
 
     @router.delete("/backends", summary="Remove a backend; its requests finish", openapi_extra=_BACKEND_BODY)

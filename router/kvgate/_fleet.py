@@ -44,7 +44,8 @@ class Fleet:
         }
         #: Whether each source of discovery answers, once it has been asked.
         self._discovery_up: dict[str, bool] = {}
-        self._terminating: dict[str, set[str]] = {}
+        #: By who wants them drained. A replica serves only while no one does.
+        self._drained: dict[str, set[str]] = {source: set() for source in (*settings.discover, "admin")}
         self._followers: list[asyncio.Task[None]] = []
         self._changing = asyncio.Lock()
 
@@ -99,10 +100,12 @@ class Fleet:
         """Adds a backend, or puts one that is there back in service."""
         if backend.url not in self.replicas and len(self.replicas) >= MAX_REPLICAS:
             raise UserError(f"there are {MAX_REPLICAS} backends already")
+        for urls in self._drained.values():
+            urls.discard(backend.url)
+        self._apply_drains()
         if backend.url not in self.replicas or backend.model_fields_set != {"url"}:
             self._listed["admin"][backend.url] = (backend, None)
             await self._apply()
-        self.set_draining(backend.url, False)
 
     async def remove(self, url: str) -> None:
         """Its open requests run to their end."""
@@ -110,11 +113,10 @@ class Fleet:
             backends.pop(url, None)
         await self._apply()
 
-    def set_draining(self, url: str, draining: bool) -> None:
-        if (replica := self.replicas.get(url)) is not None and replica.draining != draining:
-            log.info("%s is %s", url, "draining" if draining else "no longer draining")
-            replica.draining = draining
-            replica.tell_health()
+    def drain(self, url: str) -> None:
+        """Lasts until the backend is added again, or is removed."""
+        self._drained["admin"].add(url)
+        self._apply_drains()
 
     def models(self) -> list[dict[str, Any]]:
         cards: dict[str, dict[str, Any]] = {}
@@ -134,17 +136,15 @@ class Fleet:
     async def _found(self, source: str, found: list[Found] | None) -> None:
         """While a source cannot be asked, its last list stands."""
         if found is not None:
-            before, terminating = self._terminating.get(source, set()), {f.url for f in found if f.draining}
-            self._terminating[source] = terminating
-            for url in before & {f.url for f in found if not f.draining}:
-                self.set_draining(url, False)
+            self._drained[source] -= {f.url for f in found if not f.draining}
+            self._apply_drains()
             # One that is first seen on its way out is of no use.
             wanted = [f for f in found if not f.draining or f.url in self.replicas]
             self._listed[source] = {f.url: (Backend(url=f.url), f.server_name) for f in wanted}
             await self._apply()
             # Only now, so that a pod's successor in the same list is serving first.
-            for url in terminating:
-                self.set_draining(url, True)
+            self._drained[source] = {f.url for f in found if f.draining}
+            self._apply_drains()
         self._discovery_up[source] = found is not None
 
     async def _apply(self) -> None:
@@ -157,6 +157,7 @@ class Fleet:
                     self._watches[url] = asyncio.create_task(self.replicas[url].watch())
                 elif self.replicas[url].target != target:
                     self.replicas[url].target = target
+            self._apply_drains()
             # The old go only when the new are in, so that no request finds its model missing between.
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(FIRST_LOOK_SECONDS):
@@ -165,8 +166,17 @@ class Fleet:
             for url in self.replicas.keys() - wanted.keys():
                 log.info("%s is removed", url)
                 del self.replicas[url]
+                self._drained["admin"].discard(url)
             self._configure()
             await _stop([self._watches.pop(url) for url in self._watches.keys() - self.replicas.keys()])
+
+    def _apply_drains(self) -> None:
+        drained = {url for urls in self._drained.values() for url in urls}
+        for url, replica in self.replicas.items():
+            if replica.draining != (url in drained):
+                replica.draining = url in drained
+                log.info("%s is %s", url, "draining" if replica.draining else "no longer draining")
+                replica.tell_health()
 
     def _configure(self) -> None:
         self.gateway.configure(

@@ -1,0 +1,137 @@
+"""Replicas that discovery, the settings and `/admin` all have a say in."""
+
+import asyncio
+
+import kvgate
+import pytest
+from kvgate import _fleet
+from kvgate._discovery import Found
+from kvgate._settings import Backend
+
+from tests.gateway.mock_engine import MockEngine
+
+ONE, OTHER = "k8s://llm/one", "k8s://llm/other"
+
+
+@pytest.fixture
+def engine(stack):
+    async def start(**options):
+        mock = await MockEngine(**options).start()
+        stack.push_async_callback(mock.stop)
+        return mock
+
+    return start
+
+
+@pytest.fixture
+def start(stack, monkeypatch):
+    """Gives a fleet, and a function that returns once the fleet has taken on a source's list."""
+    publishers = {}
+
+    async def follow(source, publish):
+        publishers[source] = publish
+        await publish([])
+
+    async def tell(source, *ready, unready=()):
+        listed = [Found(mock.url, "engine.test" if mock.tls else None) for mock in ready]
+        await publishers[source](listed + [Found(mock.url, draining=True) for mock in unready])
+
+    async def start(**settings):
+        fleet = _fleet.Fleet(kvgate.Settings(discover=[ONE, OTHER], **settings))
+        stack.push_async_callback(fleet.close)
+        await fleet.start()
+        return fleet, tell
+
+    monkeypatch.setattr(_fleet, "follow", follow)
+    monkeypatch.setattr(_fleet, "FIRST_LOOK_SECONDS", 15)
+    return start
+
+
+@pytest.fixture
+async def slow(engine):
+    """A replica that holds up the change which brings it in, from `asked` until `answer` is set."""
+    mock = await engine()
+    mock.asked, mock.answer = asyncio.Event(), asyncio.Event()
+
+    async def health(request):
+        mock.asked.set()
+        await mock.answer.wait()
+        request.transport.abort()
+
+    mock.pages["/health"] = health
+    return mock
+
+
+def serving(fleet):
+    return {backend["url"] for backend in fleet.state()["backends"] if backend["healthy"]}
+
+
+async def begun(change):
+    task = asyncio.create_task(change)
+    await asyncio.sleep(0)
+    return task
+
+
+async def test_a_drain_ends_with_the_pod_where_the_address_is_listed_elsewhere_too(start, engine):
+    pod = await engine()
+    fleet, tell = await start(backends=[pod.url])
+    await tell(ONE, unready=[pod])
+    assert not serving(fleet)
+    await tell(ONE)
+    await tell(ONE, pod)
+    assert serving(fleet) == {pod.url}
+
+
+async def test_a_pod_is_drained_for_as_long_as_any_source_says_so(start, engine):
+    pod, (fleet, tell) = await engine(), await start()
+    await tell(ONE, unready=[pod])
+    await tell(OTHER, pod)
+    assert not serving(fleet)
+    await tell(OTHER, unready=[pod])
+    await tell(OTHER, pod)
+    assert not serving(fleet)
+    await tell(ONE, pod)
+    assert serving(fleet) == {pod.url}
+
+
+async def test_a_pod_that_has_gone_stays_drained_until_it_is_removed(start, engine, slow):
+    pod, (fleet, tell) = await engine(), await start()
+    await tell(ONE, pod)
+    await tell(ONE, unready=[pod])
+    change = await begun(tell(ONE, slow))
+    await slow.asked.wait()
+    assert not serving(fleet)
+    slow.answer.set()
+    await change
+
+
+async def test_an_operators_drain_outlasts_a_lapse_in_readiness_but_not_the_pod(start, engine):
+    pod, (fleet, tell) = await engine(), await start()
+    await tell(ONE, pod)
+    fleet.drain(pod.url)
+    await tell(ONE, unready=[pod])
+    await tell(ONE, pod)
+    assert not serving(fleet)
+    await tell(ONE)
+    await tell(ONE, pod)
+    assert serving(fleet) == {pod.url}
+
+
+async def test_an_operator_can_end_any_drain_without_keeping_the_pod_for_good(start, engine):
+    pod, (fleet, tell) = await engine(), await start()
+    await tell(ONE, pod)
+    await tell(ONE, unready=[pod])
+    fleet.drain(pod.url)
+    await fleet.add(Backend(url=pod.url))
+    assert serving(fleet) == {pod.url}
+    await tell(ONE)
+    assert not fleet.replicas
+
+
+async def test_an_addition_that_waits_does_not_undo_a_later_drain(start, slow):
+    fleet, _ = await start()
+    adding = await begun(fleet.add(Backend(url=slow.url)))
+    fleet.drain(slow.url)
+    slow.answer.set()
+    await adding
+    assert fleet.replicas[slow.url].draining
