@@ -103,7 +103,9 @@ class Fleet:
         for urls in self._drained.values():
             urls.discard(backend.url)
         self._apply_drains()
-        if backend.url not in self.replicas or backend.model_fields_set != {"url"}:
+        # One that no one lists is only waiting to be removed.
+        is_staying = backend.url in self.replicas and backend.url in self._wanted()
+        if not is_staying or backend.model_fields_set != {"url"}:
             self._listed["admin"][backend.url] = (backend, None)
             await self._apply()
 
@@ -147,9 +149,12 @@ class Fleet:
             self._apply_drains()
         self._discovery_up[source] = found is not None
 
+    def _wanted(self) -> dict[str, tuple[Backend, str | None]]:
+        return {url: entry for backends in self._listed.values() for url, entry in backends.items()}
+
     async def _apply(self) -> None:
         async with self._changing:
-            wanted = {url: entry for backends in self._listed.values() for url, entry in backends.items()}
+            wanted = self._wanted()
             for url, (backend, server_name) in list(wanted.items())[:MAX_REPLICAS]:
                 target = Target.of(backend, self.settings, server_name)
                 if url not in self.replicas:
@@ -163,7 +168,8 @@ class Fleet:
                 async with asyncio.timeout(FIRST_LOOK_SECONDS):
                     for replica in self.replicas.values():
                         await replica.looked.wait()
-            for url in self.replicas.keys() - wanted.keys():
+            # One listed again meanwhile stays. One dropped meanwhile waits for its own change's new ones.
+            for url in self.replicas.keys() - wanted.keys() - self._wanted().keys():
                 log.info("%s is removed", url)
                 del self.replicas[url]
                 self._drained["admin"].discard(url)

@@ -135,3 +135,15 @@ async def test_an_addition_that_waits_does_not_undo_a_later_drain(start, slow):
     slow.answer.set()
     await adding
     assert fleet.replicas[slow.url].draining
+
+
+@pytest.mark.parametrize("by", ["admin", "discovery"])
+async def test_a_replica_that_is_listed_again_before_its_removal_never_leaves(start, engine, slow, by):
+    pod, (fleet, tell) = await engine(), await start()
+    await tell(ONE, pod)
+    replica = fleet.replicas[pod.url]
+    dropping = await begun(tell(ONE, slow))
+    adding = await begun(fleet.add(Backend(url=pod.url)) if by == "admin" else tell(OTHER, pod))
+    slow.answer.set()
+    await asyncio.gather(dropping, adding)
+    assert fleet.replicas.get(pod.url) is replica
