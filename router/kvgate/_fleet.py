@@ -106,7 +106,9 @@ class Fleet:
         # One that no one lists is only waiting to be removed.
         is_staying = backend.url in self.replicas and backend.url in self._wanted()
         if not is_staying or backend.model_fields_set != {"url"}:
-            self._listed["admin"][backend.url] = (backend, None)
+            # A discovered pod's certificate has its Service's name, whatever else is set for it.
+            _, server_name = self._wanted().get(backend.url, (None, None))
+            self._listed["admin"][backend.url] = (backend, server_name)
             await self._apply()
 
     async def remove(self, url: str) -> None:

@@ -1,13 +1,16 @@
 """Replicas that discovery, the settings and `/admin` all have a say in."""
 
 import asyncio
+import ssl
 
 import kvgate
 import pytest
+import trustme
 from kvgate import _fleet
 from kvgate._discovery import Found
 from kvgate._settings import Backend
 
+from tests.gateway.harness import until
 from tests.gateway.mock_engine import MockEngine
 
 ONE, OTHER = "k8s://llm/one", "k8s://llm/other"
@@ -147,3 +150,15 @@ async def test_a_replica_that_is_listed_again_before_its_removal_never_leaves(st
     slow.answer.set()
     await asyncio.gather(dropping, adding)
     assert fleet.replicas.get(pod.url) is replica
+
+
+async def test_settings_given_to_a_discovered_pod_keep_the_name_on_its_certificate(start, engine, tmp_path):
+    authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("engine.test").configure_cert(tls)
+    authority.cert_pem.write_to_path(roots := tmp_path / "roots.pem")
+    pod, (fleet, tell) = await engine(tls=tls), await start(backend_ca=roots)
+    await tell(ONE, pod)
+    await fleet.add(Backend(url=pod.url, kv_tokens=9000))
+    probes = pod.probes
+    await until(lambda: pod.probes > probes + 1 or not serving(fleet))
+    assert serving(fleet) == {pod.url}
