@@ -145,12 +145,17 @@ class Replica:
                 raise
 
     async def _serve(self, client: Client) -> None:
-        was_out, self.problem = self.problem is not None, None
+        problem, self.problem = self.problem, None
         if not self._has_served:
             self._has_served = True
-            self._changed()
+            try:
+                self._changed()
+            except ValueError:
+                # The relay takes all replicas or none, so one that it refuses would block every later change.
+                self._has_served, self.problem = False, problem
+                raise
             await self._introduce(client)
-        elif was_out:
+        elif problem is not None:
             log.info("%s is back", self.target.url)
         # Said every time, since the relay takes a backend out by itself when it cannot connect.
         self.tell_health()

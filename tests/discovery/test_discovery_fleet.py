@@ -162,3 +162,12 @@ async def test_settings_given_to_a_discovered_pod_keep_the_name_on_its_certifica
     probes = pod.probes
     await until(lambda: pod.probes > probes + 1 or not serving(fleet))
     assert serving(fleet) == {pod.url}
+
+
+async def test_a_replica_that_the_relay_refuses_holds_up_no_other(start, engine):
+    old, new, (fleet, tell) = await engine(), await engine(), await start()
+    await tell(ONE, old)
+    await fleet.add(Backend(url=(odd := f"{old.url}/<prefix>")))
+    assert "is not an http" in fleet.replicas[odd].problem
+    await tell(ONE, new, unready=[old])
+    assert serving(fleet) == {new.url}
