@@ -220,14 +220,14 @@ def _connect(target: Target) -> httpx.AsyncClient:
         timeout=ANSWER_SECONDS,
         # The relay uses no proxy, so neither may the probes.
         trust_env=False,
-        verify=_trust(target.roots),
+        verify=_trust(target.roots, target.roots.stat().st_mtime_ns if target.roots else 0),
         limits=httpx.Limits(keepalive_expiry=3),
     )
 
 
 @functools.lru_cache(maxsize=4)
-def _trust(roots: Path | None) -> ssl.SSLContext:
-    """Shared, since a set of roots takes a megabyte. Without any it trusts no one."""
+def _trust(roots: Path | None, _modified: int) -> ssl.SSLContext:
+    """Shared until the file changes, since a set of roots takes a megabyte. Without any it trusts no one."""
     return ssl.create_default_context(cafile=roots) if roots else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 

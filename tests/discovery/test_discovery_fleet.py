@@ -1,6 +1,7 @@
 """Replicas that discovery, the settings and `/admin` all have a say in."""
 
 import asyncio
+import os
 import ssl
 
 import kvgate
@@ -171,3 +172,16 @@ async def test_a_replica_that_the_relay_refuses_holds_up_no_other(start, engine)
     assert "is not an http" in fleet.replicas[odd].problem
     await tell(ONE, new, unready=[old])
     assert serving(fleet) == {new.url}
+
+
+async def test_a_new_pod_is_checked_against_the_roots_as_they_are_now(start, engine, tmp_path):
+    roots, fleet = tmp_path / "roots.pem", None
+    for day in (1, 2):
+        authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        authority.issue_cert("engine.test").configure_cert(tls)
+        authority.cert_pem.write_to_path(roots)
+        os.utime(roots, (day * 86_400,) * 2)
+        if fleet is None:
+            fleet, tell = await start(backend_ca=roots)
+        await tell(ONE, pod := await engine(tls=tls))
+        assert serving(fleet) == {pod.url}
