@@ -16,16 +16,19 @@ fn job(body: &[u8]) -> Job {
     Job::new(read(Route::Completions, body).unwrap(), body.len(), 0.0)
 }
 
-fn fleet(backends: usize, max_sequences: Option<u32>) -> Scheduler {
-    let mut scheduler = Scheduler::new(Config { queue_size: QUEUE_SIZE, ..Config::default() }, || {});
-    let spec = |number| BackendSpec {
+fn spec(number: usize, max_sequences: Option<u32>) -> BackendSpec {
+    BackendSpec {
         name: format!("{number}"),
         models: vec!["m".into()],
         budget: Some(4_000_000),
         max_sequences,
         ..BackendSpec::default()
-    };
-    scheduler.configure((0..backends).map(spec).collect());
+    }
+}
+
+fn fleet(backends: usize, max_sequences: Option<u32>) -> Scheduler {
+    let mut scheduler = Scheduler::new(Config { queue_size: QUEUE_SIZE, ..Config::default() }, || {});
+    scheduler.configure((0..backends).map(|number| spec(number, max_sequences)).collect());
     scheduler
 }
 
@@ -90,21 +93,25 @@ fn by_queue(criterion: &mut Criterion) {
     }
 }
 
-/// One request arrives at a full queue, and one is refused.
+/// One request arrives at a full queue, and one is refused. Where memory is what lacks, a later request
+/// may be the one that fits, until one has waited long enough to claim the backend.
 fn by_tenants_when_full(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("full");
-    for tenants in [1, 1000] {
+    let cases = [("no slot", Some(1), 0.0), ("no memory", None, 0.0), ("no memory, claimed", None, 3.0)];
+    for ((lack, max_sequences, now), tenants) in cases.into_iter().flat_map(|case| [(case, 1), (case, 1000)])
+    {
         let jobs: Vec<Job> =
             (0..4096).map(|name| Job { tenant: name as u64 % tenants, ..job(&body(name, 2048)) }).collect();
-        let (mut scheduler, mut jobs, mut running) = (fleet(1, Some(1)), jobs.iter().cycle(), Vec::new());
-        jobs.by_ref().take(QUEUE_SIZE + 1).for_each(|job| submit(&mut scheduler, job).settle());
-        scheduler.step(0.0, &mut running);
-        group.bench_function(format!("{tenants} tenants"), |bencher| {
+        let (mut scheduler, mut jobs, mut running) = (fleet(1, None), jobs.iter().cycle(), Vec::new());
+        scheduler.configure(vec![BackendSpec { budget: Some(1000), ..spec(0, max_sequences) }]);
+        jobs.by_ref().take(QUEUE_SIZE + 10).for_each(|job| submit(&mut scheduler, job).settle());
+        scheduler.step(now, &mut running);
+        group.bench_function(format!("{lack}, {tenants} tenants"), |bencher| {
             bencher.iter(|| {
                 let mut refused = Vec::new();
                 submit(&mut scheduler, jobs.next().unwrap()).settle();
-                scheduler.step(0.0, &mut refused);
-                assert_eq!(refused.len(), 1);
+                scheduler.step(now, &mut refused);
+                assert!(refused.len() == 1 && refused[0].outcome.is_err());
             });
         });
     }

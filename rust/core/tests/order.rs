@@ -82,3 +82,13 @@ fn every_tenant_is_refused_when_its_model_goes() {
     rig.wait(0.0);
     assert_eq!((rig.refused.len(), rig.waiting.len()), (8, 0));
 }
+
+#[test]
+fn a_request_that_fits_passes_sixty_tenants_whose_requests_do_not() {
+    let mut rig = Rig::new(Config::default(), vec![spec("a", 1000)]);
+    for tenant in 0..=60 {
+        rig.submit(&Job { tenant, ..rig.job(&prompt(1000 + tenant as u32, 600), 1) });
+    }
+    let small = send(&mut rig, "m", Class::Normal, 61);
+    assert!(rig.running.contains_key(&small) && rig.waiting.len() == 60);
+}

@@ -31,23 +31,25 @@ impl Scheduler {
 
         while let Some((turn, mut passed)) = round.pop() {
             let (ticket, pool) = (turn.ticket(), turn.lane.pool);
-            let loss = self.loss_of(now, pool);
-            if loss.is_none() && !self.has_an_opening(now, ticket, pool, &claimed) {
-                continue;
-            }
-            round.open_next_lane(&self.queue, turn);
-            if let Some((refusal, patience)) = loss {
+            let outcome = if let Some((refusal, patience)) = self.loss_of(now, pool) {
                 if now - self.queue.waiters[&ticket].job.arrived < patience {
+                    round.open_next_lane(&self.queue, turn, passed.lanes);
                     continue;
                 }
                 self.queue.remove(ticket);
-                decisions.push(Decision { ticket, outcome: Err(refusal) });
-            } else if let Some(offer) = self.consider(now, ticket, passed == 0, &mut claimed) {
-                let reservation = self.admit(now, ticket, &offer);
-                decisions.push(Decision { ticket, outcome: Ok(reservation) });
+                Some(Err(refusal))
+            } else if self.has_an_opening(now, ticket, pool, &claimed) {
+                let offer = self.consider(now, ticket, passed.in_lane == 0, &mut claimed);
+                offer.map(|offer| Ok(self.admit(now, ticket, &offer)))
             } else {
-                (passed, passed_in_all) = (passed + 1, passed_in_all + 1);
-                if passed >= look_ahead || passed_in_all >= LOOK_AHEAD_IN_ALL {
+                continue;
+            };
+            round.open_next_lane(&self.queue, turn, passed.lanes + usize::from(outcome.is_none()));
+            if let Some(outcome) = outcome {
+                decisions.push(Decision { ticket, outcome });
+            } else {
+                (passed.in_lane, passed_in_all) = (passed.in_lane + 1, passed_in_all + 1);
+                if passed.in_lane >= look_ahead || passed_in_all >= LOOK_AHEAD_IN_ALL {
                     continue;
                 }
             }
