@@ -102,6 +102,13 @@ def test_the_manual_lists_every_reason_for_a_refusal():
     assert sorted(listed) == sorted(refusal_reasons())
 
 
+def test_the_manual_and_the_example_scale_alike():
+    (trigger,) = read_yaml(ROOT / "deploy/helm/kvgate/examples/autoscale.yaml")["spec"]["triggers"]
+    example = "ceil({query} / {threshold})".format_map(trigger["metadata"])
+    manual = re.search(r"```promql\n(.*)\n```", MANUAL)[1]
+    assert re.sub(r"\{.*\}", "", manual) == re.sub(r"\{.*\}", "", example)
+
+
 def test_the_manual_names_only_panels_that_exist():
     assert set(re.findall(r"\*\*(.+?)\*\*", MANUAL)) - PANELS.keys() == set()
 
