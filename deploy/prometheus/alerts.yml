@@ -78,7 +78,7 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.backend }} is down, ejected or draining."
+          summary: "{{ $labels.backend }} is down or ejected."
 
       - alert: KvgateBackendFailing
         expr: |

@@ -280,7 +280,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: kvgate, backend: r1}
             exp_annotations:
-              summary: r1 is down, ejected or draining.
+              summary: r1 is down or ejected.
 
   - name: a replica comes back from a restart
     interval: 1m
@@ -289,6 +289,16 @@ tests:
         values: 0x10 1x50
     alert_rule_test:
       - {alertname: KvgateBackendOut, eval_time: 16m, exp_alerts: []}
+
+  - name: a replica is drained on purpose
+    interval: 1m
+    input_series:
+      - series: 'kvgate_backend_healthy{job="kvgate", instance="a", backend="r1"}'
+        values: 0x60
+      - series: 'kvgate_backend_draining{job="kvgate", instance="a", backend="r1"}'
+        values: 1x60
+    alert_rule_test:
+      - {alertname: KvgateBackendOut, eval_time: 30m, exp_alerts: []}
 
   - name: a replica fails a tenth of its attempts
     interval: 1m
