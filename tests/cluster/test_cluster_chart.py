@@ -4,6 +4,8 @@ import pytest
 import yaml
 from kvgate import Settings
 
+from tests.cluster.control_plane import CHART
+
 pytestmark = pytest.mark.timeout(300)
 
 LEAST = {"image": "kvgate:test", "discover": ["k8s://llm/engine"]}
@@ -17,6 +19,9 @@ MOST = {
     "secrets": {name: {"name": "keys", "key": name} for name in SECRETS},
     "preStopSeconds": 20,
     "shutdownSeconds": 100,
+    "service": {"type": "NodePort", "port": 80},
+    "rbac": {"create": True},
+    "resources": {"limits": {"memory": "4Gi"}},
     "serviceMonitor": {"enabled": True, "labels": {"release": "monitoring"}},
     "podAnnotations": {"team": "a"},
     "nodeSelector": {"pool": "cpu"},
@@ -42,6 +47,7 @@ def define_service_monitors(cluster):
 
 
 def test_every_value_is_accepted_and_the_pod_is_restricted(cluster, tmp_path):
+    assert MOST.keys() == yaml.safe_load((CHART / "values.yaml").read_text()).keys()
     define_service_monitors(cluster)
     rendered = tmp_path / "rendered.yaml"
     rendered.write_text(cluster.helm("template --namespace=edge most", MOST).stdout)
