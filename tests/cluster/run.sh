@@ -7,7 +7,7 @@ shift
 for program in etcd helm kube-apiserver kube-controller-manager kubectl; do
   [ -x "$CLUSTER/bin/$program" ] && continue
   command -v micromamba >/dev/null || { echo "$CLUSTER/bin has no $program. Install micromamba, which fetches it." >&2; exit 1; }
-  micromamba create --quiet --yes --prefix "$CLUSTER" --channel conda-forge \
+  micromamba create --quiet --yes --prefix "$CLUSTER" --override-channels --channel conda-forge \
     kubernetes-server kubernetes-client etcd kubernetes-helm
 done
 isolated=(unshare --net --mount --map-root-user)
