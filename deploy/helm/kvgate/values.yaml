@@ -38,7 +38,7 @@ serviceMonitor:
   enabled: false
   labels: {}
 
-# With a memory limit, set config.queue_bytes (2 GiB by default) well below it.
+# With a memory limit, set config.queue_bytes (2 GiB by default) well below half of it.
 resources:
   requests:
     cpu: 500m
