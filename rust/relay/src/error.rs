@@ -151,14 +151,11 @@ impl Error {
             }
             Refusal::TooLong { tokens, limit, pool } => {
                 // Clients look for "maximum context length" to know when to shorten a conversation.
-                let limit = if pool {
-                    format!(
-                        "the maximum context length is {limit} tokens, the largest KV cache of any backend"
-                    )
-                } else {
-                    format!("the maximum context length is {limit} tokens")
-                };
-                let message = format!("The prompt has {tokens} tokens, but for {model} {limit}. Shorten it.");
+                let cause = if pool { ", the largest KV cache of any backend" } else { "" };
+                let message = format!(
+                    "The prompt has {tokens} tokens, but the maximum context length for {model} allows a \
+                     prompt of {limit} tokens{cause}. Shorten it."
+                );
                 Self::new(StatusCode::BAD_REQUEST, "context_length_exceeded", message)
             }
             Refusal::QueueFull { waiting, bytes, retry_after } => {
