@@ -51,6 +51,8 @@ async def surface(client):
         f"header {name}"
         for name in re.findall(r'from_static\("(x-[\w-]+)"', (RELAY / "headers.rs").read_text())
     }
+    for module in Path(kvgate.__file__).parent.glob("*.py"):
+        found |= {f"error {code}" for code in re.findall(r'ApiError\(\d+, "(\w+)"', module.read_text())}
     found |= {f"backend-field {name}" for name in (await client.state())["backends"][0]}
     text = (await client.get("/metrics")).body.decode()
     found |= {
