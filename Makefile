@@ -12,9 +12,10 @@ BIN := .venv/bin
 demo: build
 	$(BIN)/kvgate demo
 
+# The Python tests mostly wait, so the Rust tests build and run beside them.
 test: build tools
-	cargo test --quiet --workspace --exclude kvgate-python
-	$(BIN)/pytest
+	log=$$(mktemp); nice -n 19 cargo test --quiet --workspace --exclude kvgate-python >$$log 2>&1 & \
+	$(BIN)/pytest; status=$$?; wait $$! || status=$$?; cat $$log; rm $$log; exit $$status
 
 lint: $(BIN)/.installed rust
 	$(BIN)/ruff check
