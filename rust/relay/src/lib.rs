@@ -5,6 +5,7 @@
 
 mod access;
 mod attempt;
+mod bell;
 mod bridge;
 mod count;
 mod edit;

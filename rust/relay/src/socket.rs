@@ -13,6 +13,9 @@ use tokio::net::TcpStream;
 
 use crate::stall::Stall;
 
+/// An event and its framing are cheaper to join than to write in parts, which goes through the file layer.
+const SMALL_WRITE: usize = 512;
+
 pub(crate) struct ClientSocket {
     pub socket: TcpStream,
     pub stall: Stall,
@@ -55,6 +58,14 @@ impl AsyncWrite for ClientSocket {
         cx: &mut Context,
         parts: &[IoSlice],
     ) -> Poll<io::Result<usize>> {
+        if parts.iter().map(|part| part.len()).sum::<usize>() <= SMALL_WRITE {
+            let (mut joined, mut end) = ([0; SMALL_WRITE], 0);
+            for part in parts {
+                joined[end..][..part.len()].copy_from_slice(part);
+                end += part.len();
+            }
+            return self.poll_write(cx, &joined[..end]);
+        }
         let written = Pin::new(&mut self.socket).poll_write_vectored(cx, parts);
         self.check(cx, written)
     }

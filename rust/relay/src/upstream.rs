@@ -8,7 +8,7 @@ use std::io;
 use std::path::PathBuf;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker, ready};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -27,6 +27,7 @@ use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
+use crate::bell::Bell;
 use crate::headers::{API_KEY, RANK};
 use crate::stats::BackendStats;
 use crate::tls::{self, Stream};
@@ -118,7 +119,7 @@ impl Upstream {
 
     /// Sends a request, and returns once the reply's head has come.
     pub async fn send(&self, message: &Message, connect_timeout: f64) -> Result<Response<Download>, Failure> {
-        let (reused, started) = (poll_fn(|cx| Poll::Ready(self.take_idle(cx))).await, Instant::now());
+        let (reused, started) = (self.take_idle(), Instant::now());
         let after_sending = reused.is_some();
         if let Some(connection) = reused {
             match connection.send(self.request(message)).await {
@@ -134,11 +135,11 @@ impl Upstream {
         connection.send(self.request(message)).await.map_err(Failure::Broken)
     }
 
-    fn take_idle(&self, cx: &mut Context) -> Option<Box<Connection>> {
+    fn take_idle(&self) -> Option<Box<Connection>> {
         loop {
             let (_, mut connection) =
                 self.idle.lock().pop().filter(|(since, _)| since.elapsed() < IDLE_LIMIT)?;
-            connection.drive(cx);
+            connection.catch_up();
             if connection.driver.is_some() {
                 return Some(connection);
             }
@@ -165,7 +166,7 @@ impl Upstream {
             None => Box::new(socket),
         };
         let (sender, driver) = http1::handshake(TokioIo::new(stream)).await.map_err(io::Error::other)?;
-        Ok(Box::new(Connection { sender, driver: Some(driver) }))
+        Ok(Box::new(Connection { sender, driver: Some(driver), bell: Bell::new() }))
     }
 
     fn request(&self, message: &Message) -> Request<Full<Bytes>> {
@@ -203,22 +204,38 @@ type Driver = http1::Connection<TokioIo<Box<dyn Stream>>, Full<Bytes>>;
 struct Connection {
     sender: http1::SendRequest<Full<Bytes>>,
     driver: Option<Driver>,
+    bell: Bell,
 }
 
 impl Connection {
-    /// Does the socket's reading and writing. Its errors come out through the reply.
-    fn drive(&mut self, cx: &mut Context) {
-        if self.driver.as_mut().is_some_and(|driver| Pin::new(driver).poll(cx).is_ready()) {
+    /// Does the socket's reading and writing, if there is any to do. If not, `task` is woken when there is.
+    /// Its errors come out through the reply.
+    fn drive(&mut self, task: &Waker) -> bool {
+        let Some(driver) = &mut self.driver else { return false };
+        let Some(mut cx) = self.bell.answer(task) else { return false };
+        if Pin::new(driver).poll(&mut cx).is_ready() {
             self.driver = None;
+        }
+        true
+    }
+
+    fn catch_up(&mut self) {
+        while self.drive(Waker::noop()) {}
+    }
+
+    /// Polls something that only driving can advance, and which therefore needs no waker of its own.
+    fn poll_for<T>(&mut self, task: &Context, mut poll: impl FnMut(&mut Context) -> Poll<T>) -> Poll<T> {
+        loop {
+            let polled = poll(&mut Context::from_waker(Waker::noop()));
+            if polled.is_ready() || !self.drive(task.waker()) {
+                return polled;
+            }
         }
     }
 
     async fn send(mut self: Box<Self>, request: Request<Full<Bytes>>) -> hyper::Result<Response<Download>> {
         let mut reply = pin!(self.sender.send_request(request));
-        let reply = poll_fn(|cx| {
-            self.drive(cx);
-            reply.as_mut().poll(cx)
-        });
+        let reply = poll_fn(|task| self.poll_for(task, |cx| reply.as_mut().poll(cx)));
         Ok(reply.await?.map(|body| Download { body, connection: self }))
     }
 }
@@ -231,23 +248,17 @@ pub(crate) struct Download {
 
 impl Download {
     pub fn poll_chunk(&mut self, cx: &mut Context) -> Poll<Option<hyper::Result<Bytes>>> {
-        // hyper reads more only once the body has asked for it, so ask, drive, and look again.
-        let mut driven = false;
         loop {
-            match Pin::new(&mut self.body).poll_frame(cx) {
-                Poll::Ready(Some(Ok(frame))) => match frame.into_data() {
-                    Ok(data) if !data.is_empty() => return Poll::Ready(Some(Ok(data))),
-                    _ => driven = false,
-                },
-                Poll::Ready(Some(Err(error))) => return Poll::Ready(Some(Err(error))),
-                Poll::Ready(None) => {
-                    self.connection.drive(cx);
-                    return Poll::Ready(None);
+            match ready!(self.connection.poll_for(cx, |cx| Pin::new(&mut self.body).poll_frame(cx))) {
+                Some(Ok(frame)) => {
+                    if let Some(data) = frame.into_data().ok().filter(|data| !data.is_empty()) {
+                        return Poll::Ready(Some(Ok(data)));
+                    }
                 }
-                Poll::Pending if driven => return Poll::Pending,
-                Poll::Pending => {
-                    self.connection.drive(cx);
-                    driven = true;
+                Some(Err(error)) => return Poll::Ready(Some(Err(error))),
+                None => {
+                    self.connection.catch_up();
+                    return Poll::Ready(None);
                 }
             }
         }
