@@ -1,5 +1,6 @@
 """What every adapter finds out, and the client that it asks with."""
 
+import contextlib
 import json
 import math
 from collections.abc import Awaitable, Callable
@@ -29,12 +30,12 @@ class Client:
     def __init__(self, http: httpx.AsyncClient, server_name: str | None = None) -> None:
         self._http = http
         self._extensions = {"sni_hostname": server_name} if server_name else {}
+        #: Building a request is a sixth of its cost, and the same few are sent every second.
+        self._gets: dict[str, httpx.Request] = {}
 
     async def fetch(self, path: str, body: bytes | None = None) -> bytes:
-        method, headers = ("POST", {"content-type": "application/json"}) if body else ("GET", {})
-        async with self._http.stream(
-            method, path, content=body, headers=headers, extensions=self._extensions
-        ) as reply:
+        reply = await self._http.send(self._request(path, body), stream=True)
+        async with contextlib.aclosing(reply):
             content = bytearray()
             async for chunk in reply.aiter_bytes():
                 content += chunk
@@ -62,6 +63,16 @@ class Client:
             return [sample for family in families for sample in family.samples if math.isfinite(sample.value)]
         except (ValueError, IndexError):
             raise UnexpectedReply("/metrics is not Prometheus text") from None
+
+    def _request(self, path: str, body: bytes | None) -> httpx.Request:
+        if body:
+            headers = {"content-type": "application/json"}
+            return self._http.build_request(
+                "POST", path, content=body, headers=headers, extensions=self._extensions
+            )
+        if path not in self._gets:
+            self._gets[path] = self._http.build_request("GET", path, extensions=self._extensions)
+        return self._gets[path]
 
 
 def explain(error: BaseException) -> str:
