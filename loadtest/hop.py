@@ -112,8 +112,8 @@ def measure(names: list[str], rounds: int, seconds: float) -> dict[str, Any]:
     with instant_replicas(stream=(100, 20)) as urls, contextlib.ExitStack() as stack:
         servers = {name: stack.enter_context(in_front(name, urls)) for name in names}
         for name in turns():
-            # At this rate the streams start at different moments, as real ones do.
-            run = cost(servers[name], seconds / 2, stream=True, rate=CONNECTIONS / 2)
+            # A stream lasts 2 s, so at this rate all the connections fill, each at its own moment.
+            run = cost(servers[name], seconds, stream=True, rate=CONNECTIONS / 2)
             rows["cpu_event"][name].append(run["cpu"] / run["events"])
     return {"version": 1, "rounds": rounds, "seconds": seconds, "latency_rate": rate, "rows": rows}
 
