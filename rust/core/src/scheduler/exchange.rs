@@ -16,7 +16,8 @@ use crate::{Time, key};
 const INTERVALS: (f64, f64, f64) = (0.005, 0.02, 0.1);
 /// The hashes that one exchange carries: half a million tokens. More are dropped, at the cost of a hit.
 const MOST_HASHES: usize = 16_384;
-/// Seconds that a request waits for a sequence slot before it recalls the others' leases.
+/// Seconds that a request is shut out before it recalls the others' leases. A recall idles the room that is
+/// freed, so it does not come sooner under a target, as a claim does.
 const RECALL_AFTER: f64 = 2.0;
 /// A gateway that has never reached the store takes it that there are this many.
 const PRESUMED_GATEWAYS: usize = 2;
@@ -245,8 +246,8 @@ impl Scheduler {
 /// Another gateway sees its own requests end first, and would refill what they free for ever.
 fn is_shut_out(waiter: &Waiter, backend: &Backend, now: Time) -> bool {
     let mut limits = backend.max_sequences().into_iter().chain(backend.feedback.hold_at(now));
-    let lacks_slot = now - waiter.job.arrived >= RECALL_AFTER && limits.any(|most| backend.sequences >= most);
-    backend.health.is_good() && (lacks_slot || waiter.claim == Some(backend.key))
+    let lacks = waiter.claim == Some(backend.key) || limits.any(|most| backend.sequences >= most);
+    lacks && backend.health.is_good() && now - waiter.job.arrived >= RECALL_AFTER
 }
 
 /// By the slot of each backend, the oldest request of the highest class that waits for one of its models.
