@@ -25,6 +25,7 @@ use rustls::pki_types::ServerName;
 use serde::Deserialize;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpStream;
+use tokio::task::coop::unconstrained;
 use tokio_rustls::TlsConnector;
 
 use crate::bell::Bell;
@@ -234,7 +235,8 @@ impl Connection {
     }
 
     async fn send(mut self: Box<Self>, request: Request<Full<Bytes>>) -> hyper::Result<Response<Download>> {
-        let mut reply = pin!(self.sender.send_request(request));
+        // With the task's budget spent, tokio would hold back a reply that has come, and wake no one.
+        let mut reply = pin!(unconstrained(self.sender.send_request(request)));
         let reply = poll_fn(|task| self.poll_for(task, |cx| reply.as_mut().poll(cx)));
         Ok(reply.await?.map(|body| Download { body, connection: self }))
     }
