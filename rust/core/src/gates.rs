@@ -21,6 +21,8 @@ const LEAST_GAP: f64 = 1.6;
 const LEAST_PREFILL_SHARE: f64 = 0.15;
 /// Unused time for prefill is saved up for this many steps: about the life of a short reply.
 const BURST_STEPS: f64 = 50.0;
+/// Between gateways, a second of rank is worth this much of a backend's time, up to this share of a burst.
+const HEAD_START: (f64, f64) = (0.25, 0.6);
 
 /// `queued_for` is how long it has been since no one was waiting.
 pub(crate) fn is_ready(
@@ -51,9 +53,20 @@ pub(crate) fn is_in_time(
 ) -> bool {
     let Some(target) = waiter.target else { return true };
     let first_token = backend.first_token_seconds(backend.speed.backlog(now) + uncached as f64);
-    let paced = backend.paced_until > now || backend.step_seconds() > token_gap(config, backend);
+    let paced = backend.paced_until > now + head_start(backend, waiter, now)
+        || backend.step_seconds() > token_gap(config, backend);
     let late = !target.wait_only && now + first_token > waiter.job.arrived + target.seconds;
     !(late || paced && config.uses(Mechanism::Pacing))
+}
+
+/// How early a request may take a paced backend's next turn, where gateways compete for it. Their copies of
+/// the pace differ a little, and the one that is ahead would otherwise take every turn, even for costly work.
+fn head_start(backend: &Backend, waiter: &Waiter, now: Time) -> f64 {
+    if backend.lease.is_none() {
+        return 0.0;
+    }
+    let most = HEAD_START.1 * BURST_STEPS * backend.speed.step(0.0);
+    (HEAD_START.0 * (now - waiter.rank)).min(most).max(-most)
 }
 
 /// The seconds of a backend's time that `uncached` tokens use up. Prefill stalls decoding, so it may take
