@@ -5,7 +5,7 @@ mod common;
 use std::collections::BTreeMap;
 
 use common::{Rig, prompt, spec};
-use kvgate_core::{BackendSpec, Class, Config, EngineLoad, Job, Route, read};
+use kvgate_core::{BackendSpec, Class, Config, EngineLoad, Job, Route, Targets, read};
 use serde_json::{Value, json};
 
 #[derive(Default)]
@@ -209,6 +209,30 @@ fn the_other_gateway_makes_way_for_a_claim_where_bypass_traffic_has_taken_the_ro
         pair.run(0.2);
     }
     assert_eq!(pair.rigs[1].running.len(), 1);
+}
+
+#[test]
+fn a_paced_backends_next_turn_goes_to_the_cheaper_request_on_either_gateway() {
+    for cheap in 0..2 {
+        let mut pair = Pair::joined([spec("a", 200_000), spec("a", 200_000)]);
+        for rig in &mut pair.rigs {
+            let ttft_targets = Targets { default: Some(1.0), ..Targets::default() };
+            rig.scheduler.reconfigure(Config { ttft_targets, ..Config::default() });
+        }
+        pair.rigs[0].send(&prompt(1, 20_000), 16);
+        pair.run(0.04);
+        let ids = [0, 1]
+            .map(|me| pair.rigs[me].send(&prompt(2 + me as u32, if me == cheap { 64 } else { 5000 }), 16));
+        let running = |pair: &Pair| [0, 1].map(|me| pair.rigs[me].running.contains_key(&ids[me]));
+        for _ in 0..40 {
+            if running(&pair) == [false; 2] {
+                pair.run(0.02);
+            }
+        }
+        assert_eq!(running(&pair), [cheap == 0, cheap == 1]);
+        pair.run(0.4);
+        assert_eq!(running(&pair), [true; 2]);
+    }
 }
 
 /// Gateways of different releases share a store, so a change to any of this needs a new version of its keys.
