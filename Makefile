@@ -30,25 +30,25 @@ test-engines: build
 
 # The L4 benchmark, on simulated replicas or those named by URLS. ARGS="--seconds 5" makes it short.
 l4: build
-	$(BIN)/python -m loadtest.l4 $(if $(URLS),--urls $(URLS)) $(ARGS)
+	$(BIN)/python -m loadtest.bench.l4 $(if $(URLS),--urls $(URLS)) $(ARGS)
 
 # One hop's cost beside the peers', and how a decision's cost grows. Needs Linux, two cores and nginx.
 bench: build peers
 	cargo build --quiet --release -p kvgate-hop
-	$(BIN)/python -m loadtest.hop $(ARGS)
+	$(BIN)/python -m loadtest.bench.hop $(ARGS)
 	cargo bench --quiet -p kvgate-core --bench decision -- --warm-up-time 0.5 --measurement-time 1.5
 
 # Requests on time beside the peers, over HTTP. TRACE names Mooncake's conversation trace.
 on-time: build peers
-	$(BIN)/python -m loadtest.on_time $(if $(TRACE),--trace $(TRACE)) $(ARGS)
+	$(BIN)/python -m loadtest.bench.on_time $(if $(TRACE),--trace $(TRACE)) $(ARGS)
 
 # The scheduler on the virtual clock: curves, do-no-harm and ablations.
 study: build
-	$(BIN)/python -m loadtest.scheduler_study $(if $(TRACE),--trace $(TRACE))
+	$(BIN)/python -m loadtest.bench.study $(if $(TRACE),--trace $(TRACE))
 
 # Two gateways on one budget beside one. Needs nginx.
 several: build tools
-	$(BIN)/python -m loadtest.several_gateways $(if $(TRACE),--trace $(TRACE))
+	$(BIN)/python -m loadtest.bench.several $(if $(TRACE),--trace $(TRACE))
 
 # Ten minutes of overload, cancellations, slow readers and killed replicas.
 soak: build
@@ -62,7 +62,7 @@ tools:
 	bash tests/install_tools.sh $(CACHE)/tools
 
 peers: $(BIN)/.installed
-	bash loadtest/install_peers.sh $(PEERS)
+	bash loadtest/harness/install_peers.sh $(PEERS)
 
 build: $(BIN)/.installed rust
 	$(BIN)/maturin develop --quiet --release --uv

@@ -11,7 +11,7 @@ from locust import task
 # Locust runs this file as a script, from any folder.
 sys.path.append(str(Path(__file__).parents[1]))
 
-from loadtest.l4.workload import POOL, SECONDS, USERS
+from loadtest.scenario.l4_workload import POOL, SECONDS, USERS
 from loadtest.scenario.lifecycle import Scenario
 from loadtest.scenario.user import ModelUser
 

@@ -11,10 +11,10 @@ from locust import events
 from locust.env import Environment
 from locust.runners import WorkerRunner
 
-from loadtest.scenario import host
+from loadtest.harness import host
+from loadtest.scenario.endpoint import TargetError, discover
 from loadtest.scenario.run import Run, describe
 from loadtest.scenario.tally import Tally
-from loadtest.scenario.target import TargetError, discover
 
 _log = logging.getLogger("kvgate.loadtest")
 

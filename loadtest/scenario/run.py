@@ -5,10 +5,10 @@ from typing import Any
 
 import psutil
 
-from loadtest.markdown import figure, table
-from loadtest.scenario import host
+from loadtest.harness import host
+from loadtest.harness.tables import figure, table
+from loadtest.scenario.endpoint import Target
 from loadtest.scenario.tally import Tally
-from loadtest.scenario.target import Target
 
 Summary = dict[str, Any]
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any
 
-from loadtest.scenario.replies import Stream
+from loadtest.harness.replies import Stream
 
 
 @dataclass

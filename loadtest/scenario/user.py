@@ -10,8 +10,8 @@ from locust import FastHttpUser
 from locust.contrib.fasthttp import FAILURE_EXCEPTIONS
 from locust.exception import StopUser
 
+from loadtest.harness.replies import BadReply, Stream, check_completion, excerpt, read_stream
 from loadtest.scenario.lifecycle import Scenario
-from loadtest.scenario.replies import BadReply, Stream, check_completion, excerpt, read_stream
 
 Message = dict[str, str]
 

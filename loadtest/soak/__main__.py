@@ -12,8 +12,8 @@ from typing import Any
 
 import aiohttp
 
-from loadtest.gateways import gateway
-from loadtest.processes import KVGATE, Server, free_port, started
+from loadtest.harness.gateways import gateway
+from loadtest.harness.processes import KVGATE, Server, free_port, started
 from loadtest.soak import checks
 from loadtest.soak.clients import SLOW_TOKENS, Clients, Script, scripts
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import aiohttp
 import pytest
 
-from loadtest.processes import KVGATE
+from loadtest.harness.processes import KVGATE
 from tests.cluster.control_plane import HOST, PORT, add_address
 from tests.gateway.harness import connected, until, words
 

@@ -12,7 +12,7 @@ import httpx
 import psutil
 import pytest
 
-from loadtest.processes import free_port
+from loadtest.harness.processes import free_port
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENVIRONMENT = {

@@ -17,8 +17,8 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from loadtest.gateways import gateway
-from loadtest.processes import KVGATE
+from loadtest.harness.gateways import gateway
+from loadtest.harness.processes import KVGATE
 from tests.engines.conftest import ENVIRONMENT
 
 pytestmark = pytest.mark.timeout(1200)

@@ -9,7 +9,7 @@ from kvgate import _replica
 from kvgate._core import SimServer
 from kvgate._process import raise_file_limit
 
-from loadtest.processes import KVGATE
+from loadtest.harness.processes import KVGATE
 from tests.gateway.harness import connected, under_rust, under_uvicorn
 from tests.gateway.mock_engine import MockEngine
 

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 from kvgate._cli import main
 
-from loadtest.processes import KVGATE
+from loadtest.harness.processes import KVGATE
 from tests.gateway.harness import ids, until
 from tests.gateway.mock_engine import DONE, Hold
 

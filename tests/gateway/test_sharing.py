@@ -9,8 +9,8 @@ import pytest
 import trustme
 from redis import Redis
 
-from loadtest.processes import free_port
-from loadtest.store import PROGRAM, store
+from loadtest.harness.processes import free_port
+from loadtest.harness.store import PROGRAM, store
 from tests.gateway.harness import CHAT, ids, until, words
 from tests.gateway.mock_engine import DONE, Hold
 

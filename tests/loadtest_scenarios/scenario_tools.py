@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-from loadtest.processes import KVGATE, started
+from loadtest.harness.processes import KVGATE, started
 
 ROOT = Path(__file__).parents[2]
 

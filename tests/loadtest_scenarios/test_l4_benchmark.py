@@ -8,12 +8,12 @@ from dataclasses import replace
 import pytest
 from scenario_tools import ROOT, fast_replica
 
-from loadtest.l4 import report
-from loadtest.l4.benchmark import Benchmark
-from loadtest.l4.calibration import calibrated
-from loadtest.l4.cpu import Samples
-from loadtest.l4.results import DIRECT, KVGATE, PROXY, Cpu, Measurement, Results
-from loadtest.scenario.target import discover
+from loadtest.bench.l4 import report
+from loadtest.bench.l4.benchmark import Benchmark
+from loadtest.bench.l4.calibration import calibrated
+from loadtest.bench.l4.cpu import Samples
+from loadtest.bench.l4.results import DIRECT, KVGATE, PROXY, Cpu, Measurement, Results
+from loadtest.scenario.endpoint import discover
 
 
 def l4(folder, *flags):
@@ -61,7 +61,7 @@ def test_simulated_replicas_are_started_for_each_engine_and_fleet(monkeypatch):
         asked.append((discover(fleet[-1].url).engine, path, len(fleet)))
         return run(path, 100, len(fleet))
 
-    monkeypatch.setattr("loadtest.l4.benchmark.measure", measure)
+    monkeypatch.setattr("loadtest.bench.l4.benchmark.measure", measure)
     measured = Benchmark(users_each=150, seconds=1).on_simulated(replicas=3, slowdown=2)
     paths = [(engine, path, 1) for engine in ("vllm", "sglang") for path in (DIRECT, PROXY, KVGATE)]
     assert asked == [*paths, ("vllm", KVGATE, 1), ("vllm", KVGATE, 2), ("vllm", KVGATE, 3)]

@@ -18,8 +18,8 @@ from scenario_tools import (
     whole,
 )
 
-from loadtest.gateways import gateway
-from loadtest.processes import free_port
+from loadtest.harness.gateways import gateway
+from loadtest.harness.processes import free_port
 
 
 @pytest.fixture(scope="module")

@@ -3,9 +3,9 @@
 import pytest
 from scenario_tools import DONE, ERROR, FINISH, OPENING, TOKEN, event, scripted
 
-from loadtest.scenario.replies import BadReply, read_stream
+from loadtest.harness.replies import BadReply, read_stream
+from loadtest.scenario.endpoint import TargetError, base_url, discover
 from loadtest.scenario.tally import Timings
-from loadtest.scenario.target import TargetError, base_url, discover
 
 
 def read(*events):

@@ -13,7 +13,7 @@ import httpx
 import pytest
 import yaml
 
-from loadtest.processes import KVGATE, started
+from loadtest.harness.processes import KVGATE, started
 from tests.gateway.harness import connected, words
 from tests.monitoring.deployed import (
     DASHBOARD,

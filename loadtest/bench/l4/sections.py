@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from loadtest.l4 import plots
-from loadtest.l4.results import BUSY_MACHINE_PERCENT, Measurement, Results
-from loadtest.l4.workload import OUTPUT_TOKENS, POOL, PROMPT_TOKENS, PUBLISHED, SECONDS, USERS
-from loadtest.markdown import Row, figure
-from loadtest.scenario.host import SATURATED_PERCENT
+from loadtest.bench.l4 import plots
+from loadtest.bench.l4.results import BUSY_MACHINE_PERCENT, Measurement, Results
+from loadtest.harness.host import SATURATED_PERCENT
+from loadtest.harness.tables import Row, figure
+from loadtest.scenario.l4_workload import OUTPUT_TOKENS, POOL, PROMPT_TOKENS, PUBLISHED, SECONDS, USERS
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,14 @@ from importlib.metadata import version
 
 import httpx
 
-from loadtest.l4 import cpu
-from loadtest.l4.calibration import Timing, calibrated
-from loadtest.l4.measure import measure
-from loadtest.l4.results import DIRECT, KVGATE, PROXY, Measurement, Results
-from loadtest.l4.workload import POOL, PUBLISHED
-from loadtest.processes import KVGATE as KVGATE_COMMAND
-from loadtest.processes import started
-from loadtest.scenario.target import Target, TargetError, discover
+from loadtest.bench.l4 import cpu
+from loadtest.bench.l4.calibration import Timing, calibrated
+from loadtest.bench.l4.measure import measure
+from loadtest.bench.l4.results import DIRECT, KVGATE, PROXY, Measurement, Results
+from loadtest.harness.processes import KVGATE as KVGATE_COMMAND
+from loadtest.harness.processes import started
+from loadtest.scenario.endpoint import Target, TargetError, discover
+from loadtest.scenario.l4_workload import POOL, PUBLISHED
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from loadtest.l4.calibration import Timing
-from loadtest.l4.workload import PUBLISHED
-from loadtest.scenario.host import SATURATED_PERCENT
+from loadtest.bench.l4.calibration import Timing
+from loadtest.harness.host import SATURATED_PERCENT
+from loadtest.scenario.l4_workload import PUBLISHED
 
 DIRECT, PROXY, KVGATE = "direct", "FastAPI + httpx", "kvgate"
 LEAST_SHARE_OF_DIRECT = 0.98

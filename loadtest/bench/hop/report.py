@@ -7,7 +7,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from loadtest.gateways import PEERS
+from loadtest.harness.gateways import PEERS
 
 #: Each row's title, the factor to its unit, and the most that kvgate should be of the best peer.
 _ROWS = {

@@ -12,10 +12,10 @@ from typing import Any
 
 from kvgate._process import raise_file_limit
 
-from loadtest.gateways import PEERS
-from loadtest.peer_search import best_limits, knee
-from loadtest.trial import Journal, Trial
-from loadtest.workloads import GUESSED_KNEES, OVERLOADS, markdown, workloads
+from loadtest.bench.on_time.peer_search import best_limits, knee
+from loadtest.bench.on_time.trial import Journal, Trial
+from loadtest.bench.workloads import GUESSED_KNEES, OVERLOADS, markdown, workloads
+from loadtest.harness.gateways import PEERS
 
 TARGET = ("--ttft-target", "1")
 #: What changes, and by how much the rate changes with it.

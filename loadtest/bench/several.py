@@ -14,11 +14,11 @@ from kvgate._process import raise_file_limit
 from kvgate._simulation import simulated_fleet
 from redis import Redis
 
-from loadtest.gateways import gateway
-from loadtest.nginx import nginx
-from loadtest.processes import free_port
-from loadtest.store import store
-from loadtest.workloads import KNEES, OVERLOADS, markdown, workloads
+from loadtest.bench.workloads import KNEES, OVERLOADS, markdown, workloads
+from loadtest.harness.gateways import gateway
+from loadtest.harness.nginx import nginx
+from loadtest.harness.processes import free_port
+from loadtest.harness.store import store
 
 
 def fronted(stack: contextlib.ExitStack, urls: list[str], gateways: int, flags: list[str]) -> str:

@@ -6,11 +6,11 @@ import signal
 import sys
 from pathlib import Path
 
-from loadtest.l4 import cpu, report
-from loadtest.l4.benchmark import Benchmark
-from loadtest.l4.results import PROXY
-from loadtest.l4.workload import SECONDS, USERS
-from loadtest.scenario.target import TargetError
+from loadtest.bench.l4 import cpu, report
+from loadtest.bench.l4.benchmark import Benchmark
+from loadtest.bench.l4.results import PROXY
+from loadtest.scenario.endpoint import TargetError
+from loadtest.scenario.l4_workload import SECONDS, USERS
 
 _REPLICAS = 8
 

@@ -9,7 +9,7 @@ from typing import Any
 from kvgate._core import replay_http
 from kvgate._simulation import simulated_fleet
 
-from loadtest.gateways import gateway
+from loadtest.harness.gateways import gateway
 
 Report = dict[str, Any]
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from loadtest.gateways import PEERS
-from loadtest.trial import Journal, Trial
+from loadtest.bench.on_time.trial import Journal, Trial
+from loadtest.harness.gateways import PEERS
 
 _KNEE_STEP = 1.05
 _CAPS = [8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256]

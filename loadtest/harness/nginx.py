@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from loadtest.processes import Server, started
+from loadtest.harness.processes import Server, started
 
 _CONFIG = """
 daemon off; master_process off; pid {folder}/pid; error_log stderr; events {{ worker_connections 4096; }}

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from html import escape
 from pathlib import Path
 
-from loadtest.l4.results import Results
-from loadtest.l4.sections import Section, sections
-from loadtest.markdown import table
+from loadtest.bench.l4.results import Results
+from loadtest.bench.l4.sections import Section, sections
+from loadtest.harness.tables import table
 
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #222; background: #fff; }

@@ -18,10 +18,10 @@ import httpx
 from kvgate._process import raise_file_limit
 from kvgate._simulation import simulated_fleet
 
-from loadtest.gateways import PEERS, gateway
-from loadtest.hop_report import write_report
-from loadtest.nginx import nginx
-from loadtest.processes import Server, free_port, pinned, started
+from loadtest.bench.hop.report import write_report
+from loadtest.harness.gateways import PEERS, gateway
+from loadtest.harness.nginx import nginx
+from loadtest.harness.processes import Server, free_port, pinned, started
 
 TOOL = str(Path(os.environ.get("CARGO_TARGET_DIR", "target")) / "release/kvgate-hop")
 GATEWAYS = ["kvgate", *PEERS, "nginx", "uvicorn"]

@@ -6,8 +6,8 @@ from statistics import fmean
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from loadtest.l4.results import DIRECT, KVGATE, PROXY, Measurement, Results
-from loadtest.l4.workload import PUBLISHED
+from loadtest.bench.l4.results import DIRECT, KVGATE, PROXY, Measurement, Results
+from loadtest.scenario.l4_workload import PUBLISHED
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 _GREY, _ORANGE, _BLUE, _GREEN = "#8c8c8c", "#e69f00", "#0072b2", "#009e73"

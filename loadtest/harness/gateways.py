@@ -8,7 +8,7 @@ from pathlib import Path
 
 import httpx
 
-from loadtest.processes import KVGATE, Server, free_port, started
+from loadtest.harness.processes import KVGATE, Server, free_port, started
 
 #: Each peer's command, inside its environment. Logging every request would only slow them.
 _PEERS = {

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from statistics import fmean
 
-from loadtest.l4.workload import POOL, PUBLISHED, USERS
+from loadtest.scenario.l4_workload import POOL, PUBLISHED, USERS
 
 # From a public measurement of Qwen2.5-0.5B on an L4 (ai.wmx.dev/benchmarks).
 _STEP_MS = 5.0

@@ -13,15 +13,16 @@ from pathlib import Path
 
 import psutil
 
-from loadtest.gateways import gateway
-from loadtest.l4 import cpu
-from loadtest.l4.results import DIRECT, PROXY, Cpu, Measurement
-from loadtest.processes import free_port, started
-from loadtest.scenario import host
+from loadtest.bench.l4 import cpu
+from loadtest.bench.l4.results import DIRECT, PROXY, Cpu, Measurement
+from loadtest.harness import host
+from loadtest.harness.gateways import gateway
+from loadtest.harness.processes import free_port, started
+from loadtest.scenario.endpoint import Target
 from loadtest.scenario.run import Summary
-from loadtest.scenario.target import Target
 
 _HERE = Path(__file__).parent
+_LOCUSTFILE = _HERE.parents[1] / "l4_scaling.py"
 _SAMPLE_SECONDS = 0.5
 _GRACE_SECONDS = 120
 
@@ -72,7 +73,7 @@ def _locust(flags: Sequence[str], samples: cpu.Samples, limit: float) -> Summary
     environment = {name: value for name, value in os.environ.items() if not name.startswith("LOCUST_")}
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
         summary_file = Path(folder, "summary.json")
-        command = [sys.executable, "-m", "locust", "-f", str(_HERE.parent / "l4_scaling.py"), "--headless"]
+        command = [sys.executable, "-m", "locust", "-f", str(_LOCUSTFILE), "--headless"]
         command += ["--only-summary", "--summary-file", str(summary_file), *flags]
         deadline = time.monotonic() + limit
         samples.take()

@@ -13,7 +13,7 @@ from typing import Any
 from kvgate._core import replay_virtual
 from matplotlib.figure import Figure
 
-from loadtest.workloads import KNEES, markdown, workloads
+from loadtest.bench.workloads import KNEES, markdown, workloads
 
 Report = dict[str, Any]
 TARGET = {"ttft_targets": {"default": 1}}

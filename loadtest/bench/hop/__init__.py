@@ -1,0 +1,1 @@
+"""`make bench`: the CPU, latency and memory that one hop through a gateway costs."""

@@ -1,0 +1,1 @@
+"""`make on-time`: requests served on time through kvgate and through its peers."""

@@ -1,0 +1,1 @@
+"""What the load tests and the test suite share: starting servers, checking replies and writing tables."""
