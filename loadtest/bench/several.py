@@ -10,8 +10,8 @@ from typing import Any
 
 import psutil
 from kvgate._core import replay_http
-from kvgate._process import raise_file_limit
-from kvgate._simulation import simulated_fleet
+from kvgate._support.process import raise_file_limit
+from kvgate._support.simulation import simulated_fleet
 from redis import Redis
 
 from loadtest.bench.workloads import KNEES, OVERLOADS, markdown, workloads

@@ -7,9 +7,9 @@ import ssl
 import kvgate
 import pytest
 import trustme
-from kvgate import _fleet
+from kvgate._config.settings import Backend
+from kvgate._control import fleet as _fleet
 from kvgate._discovery import Found
-from kvgate._settings import Backend
 
 from tests.gateway.harness import until
 from tests.gateway.mock_engine import MockEngine

@@ -4,9 +4,9 @@ import asyncio
 
 import httpx
 import pytest
+from kvgate._config.settings import Settings
 from kvgate._doctor.discovery import _means_the_same_here
-from kvgate._server import running
-from kvgate._settings import Settings
+from kvgate._web.server import running
 
 
 async def behind_gateway(doctor, *backends):

@@ -5,9 +5,9 @@ import subprocess
 
 import kvgate
 import pytest
-from kvgate import _replica
+from kvgate._control import replica as _replica
 from kvgate._core import SimServer
-from kvgate._process import raise_file_limit
+from kvgate._support.process import raise_file_limit
 
 from loadtest.harness.processes import KVGATE
 from tests.gateway.harness import connected, under_rust, under_uvicorn

@@ -13,7 +13,7 @@ import aiohttp
 import kvgate
 import uvicorn
 from fastapi.middleware.cors import CORSMiddleware
-from kvgate._server import running
+from kvgate._web.server import running
 from prometheus_client.parser import text_string_to_metric_families
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"

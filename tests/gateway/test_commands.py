@@ -97,7 +97,7 @@ async def test_status_shows_each_replica(served, engine, capsys):
 
 
 def test_the_demo_shows_more_cache_hits_than_round_robin(monkeypatch, capsys):
-    monkeypatch.setattr("kvgate._commands.demo._REPLAY", {"workload": "documents", "rate": 30, "duration": 3})
+    monkeypatch.setattr("kvgate._cli.demo._REPLAY", {"workload": "documents", "rate": 30, "duration": 3})
     assert main(["demo"]) == 0
     out = capsys.readouterr().out
     theirs, ours = (

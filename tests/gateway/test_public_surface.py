@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import get_args
 
 import kvgate
-from kvgate._cli import COMMANDS, build_parser
+from kvgate._cli.entry import COMMANDS, build_parser
 from pydantic import BaseModel
 
 PINNED = Path(__file__).with_name("public_surface.txt")
@@ -51,7 +51,7 @@ async def surface(client):
         f"header {name}"
         for name in re.findall(r'from_static\("(x-[\w-]+)"', (RELAY / "headers.rs").read_text())
     }
-    for module in Path(kvgate.__file__).parent.glob("*.py"):
+    for module in Path(kvgate.__file__).parent.glob("_web/*.py"):
         found |= {f"error {code}" for code in re.findall(r'ApiError\(\d+, "(\w+)"', module.read_text())}
     found |= {f"backend-field {name}" for name in (await client.state())["backends"][0]}
     text = (await client.get("/metrics")).body.decode()

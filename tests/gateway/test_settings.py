@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 from kvgate import Settings
-from kvgate._errors import UserError
-from kvgate._flags import load_settings
+from kvgate._config.flags import load_settings
+from kvgate._support.errors import UserError
 
 
 @pytest.mark.parametrize(

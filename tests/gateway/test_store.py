@@ -24,7 +24,7 @@ def redis(stack):
 
 
 def exchange(redis, name, wish=0, events=(), cursor="0-0"):
-    script = redis.register_script((files("kvgate") / "_store.lua").read_text())
+    script = redis.register_script((files("kvgate._control") / "store.lua").read_text())
     cursor, answer = script(
         KEYS, [name, json.dumps({"7": [0, wish, 1000]}), "{}", json.dumps(events), cursor]
     )

@@ -4,7 +4,7 @@ import itertools
 import re
 from collections import defaultdict
 
-from kvgate._metrics import StateCollector
+from kvgate._web.metrics import StateCollector
 
 from tests.monitoring.deployed import (
     ALERTS,

@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 import httpx
-from kvgate._process import raise_file_limit
-from kvgate._simulation import simulated_fleet
+from kvgate._support.process import raise_file_limit
+from kvgate._support.simulation import simulated_fleet
 
 from loadtest.bench.hop.report import write_report
 from loadtest.harness.gateways import PEERS, gateway

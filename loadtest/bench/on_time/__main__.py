@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from kvgate._process import raise_file_limit
+from kvgate._support.process import raise_file_limit
 
 from loadtest.bench.on_time.peer_search import best_limits, knee
 from loadtest.bench.on_time.trial import Journal, Trial

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kvgate._core import replay_http
-from kvgate._simulation import simulated_fleet
+from kvgate._support.simulation import simulated_fleet
 
 from loadtest.harness.gateways import gateway
 

@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from kvgate._discovery.source import Unavailable
-from kvgate._process import address
+from kvgate._support.process import address
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _UNSUPPORTED = ("exec", "auth-provider", "username", "as", "insecure-skip-tls-verify", "proxy-url")

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from kvgate._process import address
+from kvgate._support.process import address
 
 _LABEL = r"[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?"
 _FORMS = {

@@ -13,8 +13,8 @@ from kvgate._doctor.findings import Cause, Diagnosis, Finding, Stage
 from kvgate._doctor.setup import Setup, printable
 from kvgate._doctor.targets import ANSWER_SECONDS, NO_ANSWER, Engine, Target, ThroughGateway
 from kvgate._engines.base import Client, UnexpectedReply, objects
-from kvgate._errors import UserError
-from kvgate._values import normalize_url
+from kvgate._support.errors import UserError
+from kvgate._support.values import normalize_url
 
 
 @dataclass

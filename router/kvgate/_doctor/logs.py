@@ -8,8 +8,8 @@ from kvgate._doctor.logscan import Hit
 from kvgate._doctor.runs import Run, read_runs
 from kvgate._doctor.setup import printable
 from kvgate._doctor.signatures import ENGINES, Place, Step
-from kvgate._errors import UserError
 from kvgate._plan.vllm import Vllm
+from kvgate._support.errors import UserError
 
 #: Weights that take more of the GPU than this leave no room for a pool and a forward pass.
 _MOST_FOR_WEIGHTS = 0.92

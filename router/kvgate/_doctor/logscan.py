@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from kvgate._errors import UserError
+from kvgate._support.errors import UserError
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BaseModel, Field, FiniteFloat, ValidationEr
 
 from kvgate._doctor.findings import Diagnosis
 from kvgate._doctor.setup import printable
-from kvgate._errors import UserError
+from kvgate._support.errors import UserError
 
 VERSION = 1
 _LARGEST = 16 << 20

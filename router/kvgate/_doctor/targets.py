@@ -11,7 +11,7 @@ import httpx
 from kvgate._doctor.setup import Setup, printable
 from kvgate._engines import detect, list_models
 from kvgate._engines.base import Adapter, Client, Facts, Load, UnexpectedReply, objects, whole
-from kvgate._errors import UserError
+from kvgate._support.errors import UserError
 
 #: An engine in a long prefill answers slowly.
 ANSWER_SECONDS = 10.0

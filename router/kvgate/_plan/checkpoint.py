@@ -10,7 +10,7 @@ from typing import Any
 
 import httpx
 
-from kvgate._errors import UserError
+from kvgate._support.errors import UserError
 
 # Older ModelOpt checkpoints declare their quantisation, FP8 KV included, only in this file.
 _MODELOPT_FILE = "hf_quant_config.json"

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from kvgate._errors import UserError
+from kvgate._support.errors import UserError
 
 # Far above any real dimension or context, and low enough that products of them stay printable.
 LARGEST = 1 << 31

@@ -8,8 +8,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from kvgate._errors import UserError
 from kvgate._plan.config import Config
+from kvgate._support.errors import UserError
 
 _PLAIN = """
     apertus arcee baichuan bloom chatglm cohere dots1 ernie4_5 ernie4_5_moe exaone falcon gemma glm glm4

@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass
 
-from kvgate._errors import UserError
 from kvgate._plan.units import GIB
+from kvgate._support.errors import UserError
 
 # Name, the size on the box, and the GiB that CUDA reports, which is what engines take a fraction of.
 # Drivers and ECC settings move the last figure by a few tenths.

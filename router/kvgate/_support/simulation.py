@@ -8,7 +8,7 @@ from typing import Any
 from rich.table import Table
 
 from kvgate._core import SimServer, replay_fleet
-from kvgate._tables import count, percent, table
+from kvgate._support.tables import count, percent, table
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import SecretStr
 
-from kvgate._settings import Settings, client_keys
+from kvgate._config.settings import Settings, client_keys
 
 
 class ApiError(Exception):

@@ -10,12 +10,12 @@ from collections.abc import AsyncIterator, Iterator
 
 import uvicorn
 
-from kvgate._app import build_app
+from kvgate._config.settings import Settings
 from kvgate._core import Front
-from kvgate._errors import UserError
-from kvgate._process import address
-from kvgate._service import Service
-from kvgate._settings import Settings
+from kvgate._support.errors import UserError
+from kvgate._support.process import address
+from kvgate._web.app import build_app
+from kvgate._web.lifecycle import Service
 
 log = logging.getLogger("kvgate")
 

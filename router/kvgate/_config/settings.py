@@ -19,9 +19,18 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, InitSettingsSource, NoDecode, PydanticBaseSettingsSource
 
-from kvgate._config_file import read_config
+from kvgate._config.file import read_config
 from kvgate._discovery import check_source
-from kvgate._values import Count, Key, Seconds, Url, check_state_url, parse_choice, parse_count, unknown
+from kvgate._support.values import (
+    Count,
+    Key,
+    Seconds,
+    Url,
+    check_state_url,
+    parse_choice,
+    parse_count,
+    unknown,
+)
 
 Priority = Annotated[Literal["high", "normal", "low"], BeforeValidator(parse_choice)]
 #: The tenant of `api_key`.

@@ -5,11 +5,11 @@ import logging
 
 import uvloop
 
-from kvgate._errors import UserError
-from kvgate._flags import add_settings, given_settings, load_settings
-from kvgate._process import raise_file_limit
-from kvgate._server import serve
-from kvgate._settings import client_keys
+from kvgate._config.flags import add_settings, given_settings, load_settings
+from kvgate._config.settings import client_keys
+from kvgate._support.errors import UserError
+from kvgate._support.process import raise_file_limit
+from kvgate._web.server import serve
 
 log = logging.getLogger("kvgate")
 

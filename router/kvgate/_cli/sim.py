@@ -9,8 +9,8 @@ import socket
 import threading
 
 from kvgate._core import SimServer, sim_defaults
-from kvgate._errors import UserError
-from kvgate._process import address, raise_file_limit
+from kvgate._support.errors import UserError
+from kvgate._support.process import address, raise_file_limit
 
 _DIED = signal.SIGUSR1
 _OPTIONS: dict[str, tuple[type, str]] = {

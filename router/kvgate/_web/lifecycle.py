@@ -7,11 +7,11 @@ from collections.abc import AsyncIterator
 
 from starlette.types import Receive, Scope, Send
 
-from kvgate._asgi import Relay
-from kvgate._errors import UserError
-from kvgate._flags import load_settings
-from kvgate._fleet import Fleet
-from kvgate._settings import Settings, arguments
+from kvgate._config.flags import load_settings
+from kvgate._config.settings import Settings, arguments
+from kvgate._control.fleet import Fleet
+from kvgate._support.errors import UserError
+from kvgate._web.asgi_bridge import Relay
 
 log = logging.getLogger("kvgate")
 

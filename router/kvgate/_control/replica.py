@@ -13,8 +13,8 @@ from typing import Any
 
 import httpx
 
-from kvgate._backend_config import Target, backend_configs, rank_names
-from kvgate._calibration import calibrate
+from kvgate._control.backend_config import Target, backend_configs, rank_names
+from kvgate._control.calibration import calibrate
 from kvgate._core import Gateway
 from kvgate._engines import detect, list_models
 from kvgate._engines.base import COUNT_LIMIT, Adapter, Client, Facts, Reading, UnexpectedReply, explain

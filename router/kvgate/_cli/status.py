@@ -10,9 +10,9 @@ from rich.console import Group
 from rich.live import Live
 from rich.text import Text
 
-from kvgate._errors import UserError
-from kvgate._tables import console, count, percent, table
-from kvgate._values import normalize_url
+from kvgate._support.errors import UserError
+from kvgate._support.tables import console, count, percent, table
+from kvgate._support.values import normalize_url
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

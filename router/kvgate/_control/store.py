@@ -13,7 +13,7 @@ from redis.backoff import NoBackoff
 from redis.exceptions import ReadOnlyError, RedisError
 
 from kvgate._core import Gateway
-from kvgate._errors import UserError
+from kvgate._support.errors import UserError
 
 log = logging.getLogger("kvgate")
 
@@ -39,7 +39,7 @@ class Store:
         self._keys = [
             f"kvgate:v{VERSION}:{{{namespace}}}:{name}" for name in ("leases", "uses", "deadlines", "log")
         ]
-        self._script = self._redis.register_script((files("kvgate") / "_store.lua").read_text())
+        self._script = self._redis.register_script((files("kvgate._control") / "store.lua").read_text())
         self._cursor = b"0-0"
         gateway.share_as(self._name)
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import certifi
 
+from kvgate._config.settings import Backend, Settings
 from kvgate._engines.base import COUNT_LIMIT, Cost, Facts
-from kvgate._settings import Backend, Settings
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import resource
 from typing import Any
 
-from kvgate._settings import DEFAULT_TENANT, Settings
+from kvgate._config.settings import DEFAULT_TENANT, Settings
 
 #: Descriptors kept for probes, scrapes, counts and refusals.
 _SPARE_FILES = 512

@@ -16,9 +16,9 @@ from kvgate._doctor.logs import diagnose_log
 from kvgate._doctor.profile import check_destination, make_profile, read_profile, save_profile
 from kvgate._doctor.stages import Examination
 from kvgate._doctor.targets import Target
-from kvgate._errors import UserError
 from kvgate._plan.report import wrap
-from kvgate._values import normalize_url, parse_seconds
+from kvgate._support.errors import UserError
+from kvgate._support.values import normalize_url, parse_seconds
 
 _MOST_REQUESTS = 256
 _LONGEST_SECONDS = 3600

@@ -7,8 +7,8 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic import ByteSize, ValidationError
 
-from kvgate._errors import UserError
-from kvgate._settings import Settings
+from kvgate._config.settings import Settings
+from kvgate._support.errors import UserError
 
 #: By the last word of a setting's name.
 _METAVARS = {

@@ -7,12 +7,12 @@ from fastapi.responses import JSONResponse
 from pydantic import ValidationError
 from starlette.requests import ClientDisconnect
 
-from kvgate._errors import UserError
-from kvgate._flags import describe_errors
-from kvgate._fleet import Fleet
-from kvgate._guards import ApiError, check_admin, check_client
-from kvgate._service import Service
-from kvgate._settings import Backend
+from kvgate._config.flags import describe_errors
+from kvgate._config.settings import Backend
+from kvgate._control.fleet import Fleet
+from kvgate._support.errors import UserError
+from kvgate._web.auth import ApiError, check_admin, check_client
+from kvgate._web.lifecycle import Service
 
 _BODY_LIMIT = 64 * 1024
 _BODY_SECONDS = 10

@@ -6,14 +6,14 @@ import math
 import time
 from typing import Any
 
+from kvgate._config.flags import add_settings, given_settings, load_settings
+from kvgate._control.gateway_config import scheduler_config
 from kvgate._core import replay_fleet, replay_http, replay_virtual
-from kvgate._core_config import scheduler_config
-from kvgate._errors import UserError
-from kvgate._flags import add_settings, given_settings, load_settings
-from kvgate._process import raise_file_limit
-from kvgate._simulation import summary_table
-from kvgate._tables import console
-from kvgate._values import normalize_url
+from kvgate._support.errors import UserError
+from kvgate._support.process import raise_file_limit
+from kvgate._support.simulation import summary_table
+from kvgate._support.tables import console
+from kvgate._support.values import normalize_url
 
 WORKLOADS = [
     *("documents", "agents", "pools", "tenants", "batch", "embeddings", "unique", "slots", "lora"),

@@ -6,7 +6,7 @@ import importlib.metadata
 import os
 import sys
 
-from kvgate._errors import UserError
+from kvgate._support.errors import UserError
 
 COMMANDS = {
     "serve": "Run the gateway in front of vLLM, SGLang or llama-server replicas.",
@@ -30,7 +30,7 @@ def build_parser(loaded: list[str]) -> argparse.ArgumentParser:
         # An abbreviated flag would stop working as soon as a later flag began the same way.
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if name in loaded:
-            module = importlib.import_module(f"kvgate._commands.{name}")
+            module = importlib.import_module(f"kvgate._cli.{name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
     return parser

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-from kvgate._backend_config import cost_in_force
+from kvgate._control.backend_config import cost_in_force
+from kvgate._control.replica import Replica
 from kvgate._engines.base import Load
-from kvgate._replica import Replica
 
 
 def describe_fleet(snapshot: dict[str, Any], replicas: Iterable[Replica]) -> dict[str, Any]:

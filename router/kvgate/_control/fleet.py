@@ -9,14 +9,14 @@ import ssl
 from collections.abc import Iterable
 from typing import Any
 
-from kvgate._backend_config import Target
+from kvgate._config.settings import Backend, Settings, client_keys
+from kvgate._control.backend_config import Target
+from kvgate._control.gateway_config import gateway_config
+from kvgate._control.replica import Replica
+from kvgate._control.state import describe_fleet
 from kvgate._core import Gateway
-from kvgate._core_config import gateway_config
 from kvgate._discovery import Found, follow
-from kvgate._errors import UserError
-from kvgate._replica import Replica
-from kvgate._settings import Backend, Settings, client_keys
-from kvgate._state import describe_fleet
+from kvgate._support.errors import UserError
 
 log = logging.getLogger("kvgate")
 
@@ -61,7 +61,7 @@ class Fleet:
                     await asyncio.sleep(0.02)
         if self.settings.state_url is not None:
             # Imported here, since most gateways have no use for its three megabytes.
-            from kvgate._store import Store
+            from kvgate._control.store import Store
 
             store = Store(
                 self.gateway, self.settings.state_url.get_secret_value(), self.settings.state_namespace

@@ -11,11 +11,11 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.exposition import choose_encoder
 
-from kvgate._admin import admin_routes
-from kvgate._guards import ApiError, check_client
-from kvgate._metrics import StateCollector
-from kvgate._service import Service
-from kvgate._settings import Settings
+from kvgate._config.settings import Settings
+from kvgate._web.admin import admin_routes
+from kvgate._web.auth import ApiError, check_client
+from kvgate._web.lifecycle import Service
+from kvgate._web.metrics import StateCollector
 
 _RELAYED = {
     "/v1/completions": "Create a completion",

@@ -5,7 +5,6 @@ import json
 import re
 from collections.abc import Callable
 
-from kvgate._errors import UserError
 from kvgate._plan.checkpoint import read_checkpoint
 from kvgate._plan.config import LARGEST
 from kvgate._plan.engine import Deployment, Engine, Version, parse_version
@@ -16,6 +15,7 @@ from kvgate._plan.report import as_json, as_text, dotted
 from kvgate._plan.sglang import Sglang
 from kvgate._plan.units import GIB
 from kvgate._plan.vllm import Vllm
+from kvgate._support.errors import UserError
 
 _ENGINES: dict[str, type[Engine]] = {"vllm": Vllm, "sglang": Sglang}
 _KV_DTYPES = ("auto", "bfloat16", "float16", "fp8", "fp8_e4m3", "fp8_e5m2")

@@ -7,12 +7,12 @@ from typing import Any
 
 import uvloop
 
+from kvgate._config.settings import Backend, Settings
 from kvgate._core import replay_http
-from kvgate._process import address, raise_file_limit
-from kvgate._server import running
-from kvgate._settings import Backend, Settings
-from kvgate._simulation import simulated_fleet, summary_table
-from kvgate._tables import console
+from kvgate._support.process import address, raise_file_limit
+from kvgate._support.simulation import simulated_fleet, summary_table
+from kvgate._support.tables import console
+from kvgate._web.server import running
 
 _REPLAY = {"workload": "documents", "rate": 40, "duration": 12}
 _GATEWAYS: dict[str, dict[str, Any]] = {

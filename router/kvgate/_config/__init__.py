@@ -1,0 +1,1 @@
+"""The settings: their declarations, the config file and the flags."""
