@@ -14,7 +14,7 @@ pub enum ReplayError {
     TraceLine { path: PathBuf, line: usize, problem: String },
     /// A URL that the run depends on did not answer as it should.
     #[error("{url}: {problem}")]
-    Target { url: String, problem: String },
+    Endpoint { url: String, problem: String },
     #[error("cannot start the load generator: {0}")]
     Runtime(#[source] std::io::Error),
     /// The router broke the contract of [`crate::Router`].

@@ -11,7 +11,9 @@ use kvgate_core::{
 };
 use kvgate_sim::EngineKind;
 
-use crate::{Arrival, Decision, ReplicaFacts, RequestId, Route, Router, Scrape, Traffic, Usage};
+use crate::{
+    Arrival, BackendFacts, ReportedUsage, RequestId, RequestKind, Router, RouterAction, Scrape, StreamChunk,
+};
 
 struct Waiting {
     id: RequestId,
@@ -34,7 +36,7 @@ pub struct VirtualGateway {
     waiting: HashMap<u64, Waiting>,
     running: HashMap<RequestId, Running>,
     /// In reverse order.
-    decided: Vec<Decision>,
+    decided: Vec<RouterAction>,
 }
 
 impl VirtualGateway {
@@ -68,7 +70,7 @@ impl VirtualGateway {
                     reservation.sent();
                     let replica = reservation.backend;
                     self.running.insert(id, Running { reservation, events: 0, text: 0 });
-                    Decision::Dispatch { id, replica }
+                    RouterAction::Dispatch { id, backend: replica }
                 }
                 Err(refusal) => refused(id, refusal),
             });
@@ -77,18 +79,18 @@ impl VirtualGateway {
 }
 
 impl Router for VirtualGateway {
-    fn start(&mut self, replicas: &[ReplicaFacts]) {
+    fn start(&mut self, replicas: &[BackendFacts]) {
         self.scheduler.configure(replicas.iter().enumerate().map(spec).collect());
     }
 
     fn arrive(&mut self, now: Duration, arrival: &Arrival<'_>) {
         let (now, id, prompt_tokens) = (now.as_secs_f64(), arrival.id, arrival.tokenize());
         if self.bypass_every.is_some_and(|every| id.is_multiple_of(every)) {
-            return self.decided.push(Decision::Dispatch { id, replica: 0 });
+            return self.decided.push(RouterAction::Dispatch { id, backend: 0 });
         }
-        let route = match arrival.route {
-            Route::Chat => kvgate_core::Route::Chat,
-            Route::Embeddings => kvgate_core::Route::Embeddings,
+        let route = match arrival.kind {
+            RequestKind::Chat => kvgate_core::Route::Chat,
+            RequestKind::Embeddings => kvgate_core::Route::Embeddings,
         };
         let request = kvgate_core::read(route, arrival.body).expect("a workload writes valid requests");
         let mut job = Job::new(request, arrival.body.len(), now);
@@ -108,7 +110,7 @@ impl Router for VirtualGateway {
         }
     }
 
-    fn stream(&mut self, now: Duration, id: RequestId, traffic: Traffic, _: bool) {
+    fn stream(&mut self, now: Duration, id: RequestId, traffic: StreamChunk, _: bool) {
         if let Some(Running { reservation, events, text }) = self.running.get_mut(&id) {
             (*events, *text) = (*events + traffic.events, *text + traffic.text);
             // The relay first measures the text in the fourth event.
@@ -117,7 +119,7 @@ impl Router for VirtualGateway {
         }
     }
 
-    fn end(&mut self, now: Duration, id: RequestId, usage: Option<Usage>) {
+    fn end(&mut self, now: Duration, id: RequestId, usage: Option<ReportedUsage>) {
         let usage = kvgate_core::Usage {
             prompt_tokens: usage.map(|usage| usage.prompt_tokens),
             cached_tokens: usage.map(|usage| usage.cached_tokens),
@@ -146,7 +148,7 @@ impl Router for VirtualGateway {
         self.scheduler.report(now.as_secs_f64(), replica, load);
     }
 
-    fn poll(&mut self, now: Duration) -> Option<Decision> {
+    fn poll(&mut self, now: Duration) -> Option<RouterAction> {
         let is_due = self.wake_at().is_some_and(|at| at <= now);
         if self.decided.is_empty() && (self.has_news.swap(false, Ordering::Relaxed) || is_due) {
             self.step(now.as_secs_f64());
@@ -159,7 +161,7 @@ impl Router for VirtualGateway {
     }
 }
 
-fn spec((index, facts): (usize, &ReplicaFacts)) -> BackendSpec {
+fn spec((index, facts): (usize, &BackendFacts)) -> BackendSpec {
     let (held_back, prompt_margin) = match facts.engine {
         EngineKind::Vllm => (facts.block_size, 1),
         EngineKind::Sglang => (0, 6),
@@ -176,15 +178,15 @@ fn spec((index, facts): (usize, &ReplicaFacts)) -> BackendSpec {
     }
 }
 
-fn refused(id: RequestId, refusal: Refusal) -> Decision {
+fn refused(id: RequestId, refusal: Refusal) -> RouterAction {
     match refusal {
         Refusal::QueueFull { retry_after, .. }
         | Refusal::QueueTimeout { retry_after, .. }
         | Refusal::WouldBeLate { retry_after, .. } => {
-            Decision::Refuse { id, retry_after: Duration::from_secs(retry_after.into()) }
+            RouterAction::Refuse { id, retry_after: Duration::from_secs(retry_after.into()) }
         }
-        Refusal::TooLong { .. } => Decision::Fail { id, status: 400 },
-        Refusal::UnknownModel { .. } => Decision::Fail { id, status: 404 },
-        Refusal::NoBackend => Decision::Fail { id, status: 503 },
+        Refusal::TooLong { .. } => RouterAction::Fail { id, status: 400 },
+        Refusal::UnknownModel { .. } => RouterAction::Fail { id, status: 404 },
+        Refusal::NoBackend => RouterAction::Fail { id, status: 503 },
     }
 }

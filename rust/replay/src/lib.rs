@@ -18,10 +18,11 @@ pub use config::{ReplayConfig, Workload};
 pub use error::ReplayError;
 pub use fleet::fleet;
 pub use gateway::VirtualGateway;
-pub use http::{HttpTarget, TENANT_HEADER, run_http};
+pub use http::{HttpEndpoint, TENANT_HEADER, run_http};
 pub use report::{Percentiles, PromptBucket, Report, Summary};
 pub use router::{
-    Arrival, Decision, ReplicaFacts, RequestId, RoundRobin, Route, Router, Scrape, Traffic, Usage,
+    Arrival, BackendFacts, ReportedUsage, RequestId, RequestKind, RoundRobin, Router, RouterAction, Scrape,
+    StreamChunk,
 };
 pub use virtual_clock::run_virtual;
 

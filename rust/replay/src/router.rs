@@ -9,12 +9,12 @@ use kvgate_sim::EngineKind;
 pub type RequestId = u64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Route {
+pub enum RequestKind {
     Chat,
     Embeddings,
 }
 
-impl Route {
+impl RequestKind {
     pub fn path(self) -> &'static str {
         match self {
             Self::Chat => "/v1/chat/completions",
@@ -25,7 +25,7 @@ impl Route {
 
 /// What discovery would find out. Each data-parallel rank is a replica of its own.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct ReplicaFacts {
+pub struct BackendFacts {
     pub engine: EngineKind,
     /// As reported: it includes the block that vLLM holds back.
     pub kv_tokens: u32,
@@ -40,7 +40,7 @@ pub struct ReplicaFacts {
 #[derive(Clone, Copy, Debug)]
 pub struct Arrival<'a> {
     pub id: RequestId,
-    pub route: Route,
+    pub kind: RequestKind,
     /// The JSON that the HTTP driver would send.
     pub body: &'a [u8],
     pub tenant: &'a str,
@@ -55,7 +55,7 @@ impl Arrival<'_> {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Usage {
+pub struct ReportedUsage {
     pub prompt_tokens: u32,
     pub cached_tokens: u32,
     pub completion_tokens: u32,
@@ -63,7 +63,7 @@ pub struct Usage {
 
 /// A part of a stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Traffic {
+pub struct StreamChunk {
     /// All that are on the wire: the role, finish and usage events too, and `[DONE]`.
     pub events: u32,
     /// The bytes of generated text in them.
@@ -85,9 +85,9 @@ pub struct Scrape {
 
 /// The fate of a request that the router holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Decision {
-    /// `replica` is an index into the list given to [`Router::start`].
-    Dispatch { id: RequestId, replica: usize },
+pub enum RouterAction {
+    /// `backend` is an index into the list given to [`Router::start`].
+    Dispatch { id: RequestId, backend: usize },
     /// 429: a refusal.
     Refuse { id: RequestId, retry_after: Duration },
     /// Any other error of the gateway's own, such as 400 for a prompt that can never fit.
@@ -101,15 +101,15 @@ pub enum Decision {
 /// arrival until it decides on it.
 #[expect(unused_variables, reason = "a router need not listen to everything")]
 pub trait Router {
-    fn start(&mut self, replicas: &[ReplicaFacts]);
+    fn start(&mut self, replicas: &[BackendFacts]);
 
     fn arrive(&mut self, now: Duration, arrival: &Arrival<'_>);
 
     /// Part of a stream came in. The `first` part holds the first token.
-    fn stream(&mut self, now: Duration, id: RequestId, traffic: Traffic, first: bool) {}
+    fn stream(&mut self, now: Duration, id: RequestId, chunk: StreamChunk, first: bool) {}
 
     /// A reply ended. It has `usage` if it was not streamed or if its client asked.
-    fn end(&mut self, now: Duration, id: RequestId, usage: Option<Usage>) {}
+    fn end(&mut self, now: Duration, id: RequestId, usage: Option<ReportedUsage>) {}
 
     /// A replica answered with an error, and [`Router::end`] will not follow. Return true to hold the request
     /// again, or false to pass the error to the client.
@@ -118,9 +118,9 @@ pub trait Router {
     }
 
     /// Called for each replica once a second.
-    fn scrape(&mut self, now: Duration, replica: usize, scrape: Scrape) {}
+    fn scrape(&mut self, now: Duration, backend: usize, scrape: Scrape) {}
 
-    fn poll(&mut self, now: Duration) -> Option<Decision>;
+    fn poll(&mut self, now: Duration) -> Option<RouterAction>;
 
     /// When to poll again even if nothing has happened.
     fn wake_at(&self) -> Option<Duration> {
@@ -137,7 +137,7 @@ pub struct RoundRobin {
 }
 
 impl Router for RoundRobin {
-    fn start(&mut self, replicas: &[ReplicaFacts]) {
+    fn start(&mut self, replicas: &[BackendFacts]) {
         self.replicas = replicas.len() as u64;
     }
 
@@ -145,7 +145,9 @@ impl Router for RoundRobin {
         self.arrived.push_back(arrival.id);
     }
 
-    fn poll(&mut self, _: Duration) -> Option<Decision> {
-        self.arrived.pop_front().map(|id| Decision::Dispatch { id, replica: (id % self.replicas) as usize })
+    fn poll(&mut self, _: Duration) -> Option<RouterAction> {
+        self.arrived
+            .pop_front()
+            .map(|id| RouterAction::Dispatch { id, backend: (id % self.replicas) as usize })
     }
 }

@@ -3,16 +3,20 @@
 use std::net::TcpListener;
 
 use kvgate_replay::{
-    HttpTarget, ReplayConfig, ReplayError, Report, RoundRobin, fleet, run_http, run_virtual,
+    HttpEndpoint, ReplayConfig, ReplayError, Report, RoundRobin, fleet, run_http, run_virtual,
 };
 use kvgate_sim::{Server, serve};
 use serde_json::{Value, json};
 
 /// Starts the one replica of the fleet in `settings`.
-fn start(settings: Value) -> (ReplayConfig, HttpTarget, Server) {
+fn start(settings: Value) -> (ReplayConfig, HttpEndpoint, Server) {
     let config = serde_json::from_value(settings).unwrap();
     let server = serve(fleet(&config).unwrap().remove(0), TcpListener::bind("127.0.0.1:0").unwrap()).unwrap();
-    (config, HttpTarget { url: format!("http://{}/v1", server.address()), ..HttpTarget::default() }, server)
+    (
+        config,
+        HttpEndpoint { url: format!("http://{}/v1", server.address()), ..HttpEndpoint::default() },
+        server,
+    )
 }
 
 fn instant(engine: &str) -> Value {
@@ -36,8 +40,8 @@ fn both_drivers_send_the_same_requests_and_count_the_same_tokens() {
         json!({"workload": "embeddings", "fleet": instant("vllm")}),
     ] {
         (settings["rate"], settings["duration"]) = (json!(400), json!(0.15));
-        let (config, target, _server) = start(settings);
-        let real = run_http(&config, &target, || false).unwrap();
+        let (config, endpoint, _server) = start(settings);
+        let real = run_http(&config, &endpoint, || false).unwrap();
         let simulated = run_virtual(&config, &mut RoundRobin::default(), || false).unwrap();
         let counts = |report: &Report| {
             report.by_prompt_size.iter().map(|size| size.summary.completed).collect::<Vec<_>>()
@@ -50,14 +54,14 @@ fn both_drivers_send_the_same_requests_and_count_the_same_tokens() {
 #[test]
 fn hits_and_preemptions_are_null_until_something_reports_them() {
     for engine in ["vllm", "sglang"] {
-        let (config, mut target, _server) =
+        let (config, mut endpoint, _server) =
             start(json!({"workload": "batch", "rate": 20, "fleet": instant(engine)}));
-        let blind = run_http(&config, &target, || false).unwrap().overall;
+        let blind = run_http(&config, &endpoint, || false).unwrap().overall;
         assert_eq!((blind.completed, blind.hit_rate, blind.preemptions), (20, None, None));
 
         // The same prompts again, so the counters rise by hits alone.
-        target.replica_urls.push(target.url.clone());
-        let informed = run_http(&config, &target, || false).unwrap().overall;
+        endpoint.replica_urls.push(endpoint.url.clone());
+        let informed = run_http(&config, &endpoint, || false).unwrap().overall;
         assert!(informed.hit_rate > Some(0.95) && informed.preemptions == Some(0), "{informed:?}");
     }
 }
@@ -65,29 +69,29 @@ fn hits_and_preemptions_are_null_until_something_reports_them() {
 #[test]
 fn a_full_queue_is_a_refusal_and_a_straggler_is_a_failure() {
     let fleet = json!([{"max_queued": 2, "step_ms": 1e6}]);
-    let (config, target, _server) = start(json!({"workload": "batch", "rate": 5, "fleet": fleet}));
-    let report = run_http(&config, &HttpTarget { straggler_timeout: 2.0, ..target }, || false).unwrap();
+    let (config, endpoint, _server) = start(json!({"workload": "batch", "rate": 5, "fleet": fleet}));
+    let report = run_http(&config, &HttpEndpoint { straggler_timeout: 2.0, ..endpoint }, || false).unwrap();
     assert_eq!((report.overall.refused, report.overall.failed, report.failures["timed out"]), (3, 2, 2));
 }
 
 #[test]
 fn a_run_stops_when_asked() {
-    let (config, target, _server) =
+    let (config, endpoint, _server) =
         start(json!({"workload": "batch", "rate": 2, "fleet": [{"step_ms": 1e6}]}));
     let mut answers = [false, false, true].into_iter();
-    assert!(matches!(run_http(&config, &target, || answers.next().unwrap()), Err(ReplayError::Stopped)));
+    assert!(matches!(run_http(&config, &endpoint, || answers.next().unwrap()), Err(ReplayError::Stopped)));
 }
 
 #[test]
 fn a_wrong_url_is_named_before_any_load_is_sent() {
-    let (config, target, _server) = start(json!({"fleet": [{}]}));
-    let elsewhere = format!("{}/elsewhere", target.url);
-    for (target, problem) in [
-        (HttpTarget { url: "127.0.0.1".into(), ..target.clone() }, "127.0.0.1: expected a URL"),
-        (HttpTarget { url: elsewhere.clone(), ..target.clone() }, "/elsewhere/v1/models: answered 404"),
-        (HttpTarget { replica_urls: vec![elsewhere], ..target }, "/elsewhere/metrics: answered 404"),
+    let (config, endpoint, _server) = start(json!({"fleet": [{}]}));
+    let elsewhere = format!("{}/elsewhere", endpoint.url);
+    for (endpoint, problem) in [
+        (HttpEndpoint { url: "127.0.0.1".into(), ..endpoint.clone() }, "127.0.0.1: expected a URL"),
+        (HttpEndpoint { url: elsewhere.clone(), ..endpoint.clone() }, "/elsewhere/v1/models: answered 404"),
+        (HttpEndpoint { replica_urls: vec![elsewhere], ..endpoint }, "/elsewhere/metrics: answered 404"),
     ] {
-        let error = run_http(&config, &target, || false).unwrap_err().to_string();
+        let error = run_http(&config, &endpoint, || false).unwrap_err().to_string();
         assert!(error.contains(problem), "{error}");
     }
 }

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use kvgate_replay::{
-    Arrival, Decision, ReplayConfig, ReplayError, ReplicaFacts, Report, RequestId, RoundRobin, Router,
-    Scrape, Traffic, Usage, fleet, run_virtual,
+    Arrival, BackendFacts, ReplayConfig, ReplayError, Report, ReportedUsage, RequestId, RoundRobin, Router,
+    RouterAction, Scrape, StreamChunk, fleet, run_virtual,
 };
 use serde_json::{Value, json};
 
@@ -21,19 +21,19 @@ fn round_robin(settings: Value) -> Result<Report, ReplayError> {
 #[derive(Default)]
 struct Spy {
     delay: Duration,
-    decide: Option<fn(RequestId) -> Option<Decision>>,
+    decide: Option<fn(RequestId) -> Option<RouterAction>>,
     retries: bool,
     held: VecDeque<(Duration, RequestId)>,
-    facts: Vec<ReplicaFacts>,
+    facts: Vec<BackendFacts>,
     prompts: Vec<(u32, usize)>,
     events: u32,
     firsts: usize,
-    usages: Vec<Option<Usage>>,
+    usages: Vec<Option<ReportedUsage>>,
     scrapes: Vec<Scrape>,
 }
 
 impl Router for Spy {
-    fn start(&mut self, replicas: &[ReplicaFacts]) {
+    fn start(&mut self, replicas: &[BackendFacts]) {
         self.facts = replicas.into();
     }
 
@@ -42,12 +42,12 @@ impl Router for Spy {
         self.held.push_back((now + self.delay, arrival.id));
     }
 
-    fn stream(&mut self, _: Duration, _: RequestId, traffic: Traffic, first: bool) {
-        self.events += traffic.events;
+    fn stream(&mut self, _: Duration, _: RequestId, chunk: StreamChunk, first: bool) {
+        self.events += chunk.events;
         self.firsts += usize::from(first);
     }
 
-    fn end(&mut self, _: Duration, _: RequestId, usage: Option<Usage>) {
+    fn end(&mut self, _: Duration, _: RequestId, usage: Option<ReportedUsage>) {
         self.usages.push(usage);
     }
 
@@ -60,10 +60,10 @@ impl Router for Spy {
         self.scrapes.push(scrape);
     }
 
-    fn poll(&mut self, now: Duration) -> Option<Decision> {
+    fn poll(&mut self, now: Duration) -> Option<RouterAction> {
         self.held.front().filter(|(due, _)| *due <= now)?;
         let (_, id) = self.held.pop_front()?;
-        self.decide.map_or(Some(Decision::Dispatch { id, replica: 0 }), |decide| decide(id))
+        self.decide.map_or(Some(RouterAction::Dispatch { id, backend: 0 }), |decide| decide(id))
     }
 
     fn wake_at(&self) -> Option<Duration> {
@@ -188,9 +188,9 @@ fn outputs_grow_half_way_through() {
 #[test]
 fn refusals_and_failures_are_not_on_time() {
     let decide = |id| match id % 4 {
-        0 => Some(Decision::Refuse { id, retry_after: Duration::from_secs(3) }),
-        1 => Some(Decision::Fail { id, status: 400 }),
-        _ => Some(Decision::Dispatch { id, replica: 0 }),
+        0 => Some(RouterAction::Refuse { id, retry_after: Duration::from_secs(3) }),
+        1 => Some(RouterAction::Fail { id, status: 400 }),
+        _ => Some(RouterAction::Dispatch { id, backend: 0 }),
     };
     let (report, _) =
         spy_on(json!({"workload": "batch", "rate": 8}), Spy { decide: Some(decide), ..Spy::default() });
@@ -211,15 +211,15 @@ fn a_replicas_full_queue_is_a_refusal_unless_the_router_retries() {
 
 #[test]
 fn a_broken_router_ends_the_run_with_the_reason() {
-    let check = |decide: fn(RequestId) -> Option<Decision>, reason: &str| {
+    let check = |decide: fn(RequestId) -> Option<RouterAction>, reason: &str| {
         let mut spy = Spy { decide: Some(decide), ..Spy::default() };
         let error =
             run_virtual(&config(json!({"workload": "batch", "rate": 2})), &mut spy, || false).unwrap_err();
         assert!(error.to_string().contains(reason), "{error}");
     };
     check(|_| None, "held 2 requests for an hour");
-    check(|_| Some(Decision::Dispatch { id: 0, replica: 0 }), "request 0, which it does not hold");
-    check(|id| Some(Decision::Dispatch { id, replica: 4 }), "replica 4, which does not exist");
+    check(|_| Some(RouterAction::Dispatch { id: 0, backend: 0 }), "request 0, which it does not hold");
+    check(|id| Some(RouterAction::Dispatch { id, backend: 4 }), "replica 4, which does not exist");
 }
 
 #[test]
@@ -261,7 +261,8 @@ const TRACE: &str = concat!(
 fn a_trace_keeps_its_times_lengths_and_shared_blocks_unless_scaled() {
     let shape = |settings| {
         let (report, spy) = replay_trace("shape", TRACE, settings).unwrap();
-        let usage = |usage: &Usage| (usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens);
+        let usage =
+            |usage: &ReportedUsage| (usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens);
         (report.duration, spy.usages.iter().flatten().map(usage).collect::<Vec<_>>())
     };
     assert_eq!(shape(json!({"usage": true})), (6.0, vec![(1409, 0, 80), (1209, 1024, 40)]));

@@ -149,7 +149,7 @@ impl SimConfig {
     }
 
     /// The pool as the engine reports it: whole blocks only.
-    pub fn pool_tokens(&self) -> u32 {
+    pub fn kv_capacity_tokens(&self) -> u32 {
         self.kv_tokens / self.block_size * self.block_size
     }
 

@@ -13,6 +13,6 @@ mod http;
 pub mod text;
 
 pub use config::{ConfigError, DeltaKind, EngineKind, SimConfig};
-pub use engine::{Engine, Finish, Job, Progress, Rejection, Stats};
+pub use engine::{Engine, Finish, Progress, Rejection, Stats, Submission};
 pub use fault::Fault;
 pub use http::{ChatStreamShape, ServeError, Server, serve};

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use kvgate_sim::EngineKind::{self, Sglang, Vllm};
 use kvgate_sim::text::{Reply, Token};
-use kvgate_sim::{Engine, Finish, Job, Progress, Rejection, SimConfig};
+use kvgate_sim::{Engine, Finish, Progress, Rejection, SimConfig, Submission};
 use proptest::prelude::*;
 
 fn engine(engine: EngineKind, kv_tokens: u32) -> Engine {
@@ -17,9 +17,17 @@ fn prompt(family: u32, length: u32) -> Vec<Token> {
     (0..length).map(|position| family << 16 | position).collect()
 }
 
-fn job(id: u64, prompt: &[Token], output: u32) -> Job<'_> {
+fn submission(id: u64, prompt: &[Token], output: u32) -> Submission<'_> {
     let reply = Reply { length: output, seed: id as u32 };
-    Job { id, prompt, adapter: None, cache_salt: "", max_tokens: Some(output), reply, ignore_eos: false }
+    Submission {
+        id,
+        prompt,
+        adapter: None,
+        cache_salt: "",
+        max_tokens: Some(output),
+        reply,
+        ignore_eos: false,
+    }
 }
 
 fn step(engine: &mut Engine) -> (Duration, Vec<u64>) {
@@ -35,15 +43,15 @@ fn drain(engine: &mut Engine) -> Vec<Progress> {
     progress
 }
 
-fn run(engine: &mut Engine, job: Job<'_>) -> Progress {
-    engine.submit(&job).unwrap();
+fn run(engine: &mut Engine, submission: Submission<'_>) -> Progress {
+    engine.submit(&submission).unwrap();
     drain(engine).pop().unwrap()
 }
 
 #[test]
 fn a_step_costs_its_prefill_chunk_or_its_decoding_context() {
     let mut engine = Engine::new(SimConfig { sequence_us: 7.0, ..SimConfig::default() }).unwrap();
-    engine.submit(&job(1, &prompt(1, 2999), 2)).unwrap();
+    engine.submit(&submission(1, &prompt(1, 2999), 2)).unwrap();
     assert_eq!(step(&mut engine), (Duration::from_micros(12_000 + 2048 * 50), vec![]));
     assert_eq!(step(&mut engine), (Duration::from_micros(12_000 + 951 * 50), vec![1]));
     assert_eq!(step(&mut engine), (Duration::from_micros(12_000 + 360 + 7), vec![1]));
@@ -55,11 +63,11 @@ fn hits_are_whole_blocks_short_of_the_last_token_in_one_namespace() {
     for kind in [Vllm, Sglang] {
         let mut engine = engine(kind, 4096);
         let text = prompt(1, 100);
-        assert_eq!(run(&mut engine, job(1, &text, 1)).cached, 0);
-        assert_eq!(run(&mut engine, job(2, &text, 1)).cached, 96);
-        assert_eq!(run(&mut engine, job(3, &text[..96], 1)).cached, 80);
-        assert_eq!(run(&mut engine, Job { cache_salt: "salt", ..job(4, &text, 1) }).cached, 0);
-        assert_eq!(run(&mut engine, Job { adapter: Some(0), ..job(5, &text, 1) }).cached, 0);
+        assert_eq!(run(&mut engine, submission(1, &text, 1)).cached, 0);
+        assert_eq!(run(&mut engine, submission(2, &text, 1)).cached, 96);
+        assert_eq!(run(&mut engine, submission(3, &text[..96], 1)).cached, 80);
+        assert_eq!(run(&mut engine, Submission { cache_salt: "salt", ..submission(4, &text, 1) }).cached, 0);
+        assert_eq!(run(&mut engine, Submission { adapter: Some(0), ..submission(5, &text, 1) }).cached, 0);
     }
 }
 
@@ -68,11 +76,11 @@ fn generated_tokens_are_cached_for_the_next_turn() {
     for kind in [Vllm, Sglang] {
         let mut engine = engine(kind, 4096);
         let mut text = prompt(1, 30);
-        let first = job(1, &text, 70);
+        let first = submission(1, &text, 70);
         let reply = first.reply;
         run(&mut engine, first);
         text.extend((0..70).map(|position| reply.token(position)));
-        assert_eq!(run(&mut engine, job(2, &text, 1)).cached, 96);
+        assert_eq!(run(&mut engine, submission(2, &text, 1)).cached, 96);
     }
 }
 
@@ -80,16 +88,16 @@ fn generated_tokens_are_cached_for_the_next_turn() {
 fn the_oldest_sequence_is_evicted_first_and_from_its_tail() {
     let mut engine = engine(Vllm, 11 * 16);
     for family in 1..=3 {
-        run(&mut engine, job(family.into(), &prompt(family, 64), 1));
+        run(&mut engine, submission(family.into(), &prompt(family, 64), 1));
     }
-    assert_eq!(run(&mut engine, job(4, &prompt(1, 49), 1)).cached, 32);
+    assert_eq!(run(&mut engine, submission(4, &prompt(1, 49), 1)).cached, 32);
 }
 
 #[test]
 fn vllm_preempts_the_newest_and_finishes_everyone() {
     let mut engine = engine(Vllm, 1024);
     for id in 0..3 {
-        engine.submit(&job(id, &prompt(id as u32, 300), 200)).unwrap();
+        engine.submit(&submission(id, &prompt(id as u32, 300), 200)).unwrap();
     }
     let survivors = (0..200).map(|_| step(&mut engine).1).find(|batch| batch.len() < 3);
     assert_eq!(survivors, Some(vec![0, 1]));
@@ -104,7 +112,7 @@ fn a_head_that_does_not_fit_blocks_those_behind_it() {
     for kind in [Vllm, Sglang] {
         let mut engine = engine(kind, 1024);
         for (id, length) in [(1, 600), (2, 600), (3, 10)] {
-            engine.submit(&job(id, &prompt(id as u32, length), 8)).unwrap();
+            engine.submit(&submission(id, &prompt(id as u32, length), 8)).unwrap();
         }
         assert_eq!(step(&mut engine).1, [1]);
     }
@@ -115,7 +123,9 @@ fn only_sglang_lets_a_large_output_limit_lower_concurrency() {
     for (kind, admitted) in [(Vllm, 8), (Sglang, 2)] {
         let mut engine = engine(kind, 10_000);
         for id in 0..8 {
-            engine.submit(&Job { max_tokens: None, ..job(id, &prompt(id as u32, 100), 8) }).unwrap();
+            engine
+                .submit(&Submission { max_tokens: None, ..submission(id, &prompt(id as u32, 100), 8) })
+                .unwrap();
         }
         assert_eq!(step(&mut engine).1.len(), admitted);
     }
@@ -125,9 +135,9 @@ fn only_sglang_lets_a_large_output_limit_lower_concurrency() {
 fn only_vllm_decodes_while_it_prefills() {
     for (kind, batch) in [(Vllm, vec![1, 2]), (Sglang, vec![2])] {
         let mut engine = engine(kind, 4096);
-        engine.submit(&job(1, &prompt(1, 50), 8)).unwrap();
+        engine.submit(&submission(1, &prompt(1, 50), 8)).unwrap();
         step(&mut engine);
-        engine.submit(&job(2, &prompt(2, 50), 8)).unwrap();
+        engine.submit(&submission(2, &prompt(2, 50), 8)).unwrap();
         assert_eq!(step(&mut engine).1, batch);
     }
 }
@@ -137,7 +147,7 @@ fn sglang_retracts_when_outputs_run_to_their_limit_unless_told_that_they_will() 
     for ignore_eos in [false, true] {
         let mut engine = engine(Sglang, 2048);
         for id in 0..12 {
-            engine.submit(&Job { ignore_eos, ..job(id, &prompt(id as u32, 20), 600) }).unwrap();
+            engine.submit(&Submission { ignore_eos, ..submission(id, &prompt(id as u32, 20), 600) }).unwrap();
         }
         drain(&mut engine);
         assert_eq!(engine.stats().preemptions > 0, !ignore_eos);
@@ -150,7 +160,7 @@ fn a_request_without_an_adapter_slot_is_skipped_and_loads_cost_time() {
     let config = SimConfig { adapter_slots: 2, step_ms: 0.0, prefill_us: 0.0, ..SimConfig::default() };
     let mut engine = Engine::new(config).unwrap();
     for (id, adapter) in [Some(0), Some(1), Some(2), Some(0), None].into_iter().enumerate() {
-        engine.submit(&Job { adapter, ..job(id as u64, &prompt(1, 8), 1) }).unwrap();
+        engine.submit(&Submission { adapter, ..submission(id as u64, &prompt(1, 8), 1) }).unwrap();
     }
     assert_eq!(step(&mut engine), (Duration::from_millis(100), vec![0, 1, 3, 4]));
     assert_eq!(step(&mut engine), (Duration::from_millis(50), vec![2]));
@@ -169,7 +179,7 @@ fn each_engine_has_its_own_rule_on_overflow() {
     ] {
         let mut engine =
             Engine::new(SimConfig { engine, max_model_len: 256, ..SimConfig::default() }).unwrap();
-        let outcome = engine.submit(&job(1, &prompt(1, length), max_tokens));
+        let outcome = engine.submit(&submission(1, &prompt(1, length), max_tokens));
         assert_eq!(outcome.map(|()| drain(&mut engine).len()), expected);
     }
 }
@@ -177,7 +187,7 @@ fn each_engine_has_its_own_rule_on_overflow() {
 #[test]
 fn events_hold_one_token_first_and_then_several() {
     let mut engine = Engine::new(SimConfig { tokens_per_event: 4, ..SimConfig::default() }).unwrap();
-    engine.submit(&Job { max_tokens: Some(11), ..job(1, &prompt(1, 8), 99) }).unwrap();
+    engine.submit(&Submission { max_tokens: Some(11), ..submission(1, &prompt(1, 8), 99) }).unwrap();
     let seen: Vec<_> =
         drain(&mut engine).iter().map(|progress| (progress.generated, progress.finish)).collect();
     assert_eq!(seen, [(1, None), (5, None), (9, None), (11, Some(Finish::Length))]);
@@ -205,7 +215,7 @@ proptest! {
         ..ProptestConfig::default()
     })]
     #[test]
-    fn every_accepted_job_ends_once_and_returns_its_blocks(
+    fn every_accepted_submission_ends_once_and_returns_its_blocks(
         engine in prop::sample::select(vec![Vllm, Sglang]),
         block_size in prop::sample::select(vec![1, 4, 16]),
         prefill_chunk in 3..200u32,
@@ -216,7 +226,7 @@ proptest! {
         let (mut open, mut progress) = (BTreeMap::new(), Vec::new());
         for (id, (family, length, output, adapter, steps, victim)) in (0..).zip(actions) {
             let text = prompt(family, length);
-            if engine.submit(&Job { adapter: adapter.checked_sub(1), ..job(id, &text, output) }).is_ok() {
+            if engine.submit(&Submission { adapter: adapter.checked_sub(1), ..submission(id, &text, output) }).is_ok() {
                 open.insert(id, 0);
             }
             for _ in 0..steps {

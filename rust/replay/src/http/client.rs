@@ -12,7 +12,7 @@ use hyper_util::client::legacy::{self, ResponseFuture};
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 
 use super::TENANT_HEADER;
-use crate::{ReplayError, Route};
+use crate::{ReplayError, RequestKind};
 
 /// uvicorn closes a connection after five idle seconds, and a request that races with that would fail.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -38,7 +38,7 @@ impl Client {
         let plain = |uri: Uri| uri.scheme_str() == Some("http") && uri.query().is_none();
         if !url.parse().is_ok_and(plain) {
             let problem = "expected a URL like http://127.0.0.1:8080 (https is not supported)".into();
-            return Err(ReplayError::Target { url: url.into(), problem });
+            return Err(ReplayError::Endpoint { url: url.into(), problem });
         }
         let authorization = api_key.map(|key| HeaderValue::try_from(format!("Bearer {key}"))).transpose();
         let mut connector = HttpConnector::new();
@@ -54,8 +54,8 @@ impl Client {
         })
     }
 
-    pub fn post(&self, route: Route, tenant: &'static str, body: String) -> ResponseFuture {
-        let mut request = self.request(Method::POST, route.path(), body.into());
+    pub fn post(&self, kind: RequestKind, tenant: &'static str, body: String) -> ResponseFuture {
+        let mut request = self.request(Method::POST, kind.path(), body.into());
         request.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
         request.headers_mut().insert(TENANT_HEADER, HeaderValue::from_static(tenant));
         self.pool.request(request)
@@ -74,7 +74,7 @@ impl Client {
     }
 
     pub fn error(&self, path: &str, problem: String) -> ReplayError {
-        ReplayError::Target { url: format!("{}{path}", self.base), problem }
+        ReplayError::Endpoint { url: format!("{}{path}", self.base), problem }
     }
 
     async fn fetch(&self, path: &str) -> Result<(StatusCode, Bytes), ReplayError> {

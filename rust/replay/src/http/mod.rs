@@ -29,7 +29,7 @@ const MAX_OPEN_REQUESTS: usize = 25_000;
 /// Where [`run_http`] sends its requests.
 #[derive(Clone, PartialEq, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct HttpTarget {
+pub struct HttpEndpoint {
     /// A gateway or a replica, with or without `/v1`.
     pub url: String,
     /// Without it, the model is taken from `/v1/models`.
@@ -45,7 +45,7 @@ pub struct HttpTarget {
     pub simulated: bool,
 }
 
-impl Default for HttpTarget {
+impl Default for HttpEndpoint {
     fn default() -> Self {
         Self {
             url: String::new(),
@@ -61,7 +61,7 @@ impl Default for HttpTarget {
 /// Replays `config` in real time, on the calling thread. `should_stop` is called about ten times a second.
 pub fn run_http(
     config: &ReplayConfig,
-    target: &HttpTarget,
+    endpoint: &HttpEndpoint,
     mut should_stop: impl FnMut() -> bool,
 ) -> Result<Report, ReplayError> {
     let runtime =
@@ -75,20 +75,20 @@ pub fn run_http(
         tokio::select! {
             biased;
             () = stopped => Err(ReplayError::Stopped),
-            report = replay(config, target) => report,
+            report = replay(config, endpoint) => report,
         }
     })
 }
 
-async fn replay(config: &ReplayConfig, target: &HttpTarget) -> Result<Report, ReplayError> {
-    check_range("straggler_timeout", target.straggler_timeout, 0.0..=MAX_SECONDS)?;
+async fn replay(config: &ReplayConfig, endpoint: &HttpEndpoint) -> Result<Report, ReplayError> {
+    check_range("straggler_timeout", endpoint.straggler_timeout, 0.0..=MAX_SECONDS)?;
     let fleet = fleet(config)?;
     let schedule = Schedule::new(config, &fleet[0])?;
     let (duration, warm_up) = (schedule.duration, schedule.warm_up());
-    let client = Client::new(&target.url, target.api_key.as_deref())?;
+    let client = Client::new(&endpoint.url, endpoint.api_key.as_deref())?;
     let replicas =
-        target.replica_urls.iter().map(|url| Client::new(url, None)).collect::<Result<Vec<_>, _>>()?;
-    let model = match &target.model {
+        endpoint.replica_urls.iter().map(|url| Client::new(url, None)).collect::<Result<Vec<_>, _>>()?;
+    let model = match &endpoint.model {
         Some(model) => client.check_reachable().await.map(|()| model.clone())?,
         None => discover_model(&client, &fleet[0].model).await?,
     };
@@ -101,7 +101,7 @@ async fn replay(config: &ReplayConfig, target: &HttpTarget) -> Result<Report, Re
         envelope: Envelope::new(config, &model, &fleet[0].adapters),
         event_sizes: fleet.iter().map(|replica| replica.tokens_per_event).collect(),
         start,
-        deadline: start + duration + Duration::from_secs_f64(target.straggler_timeout),
+        deadline: start + duration + Duration::from_secs_f64(endpoint.straggler_timeout),
     };
     let after_warm_up = async {
         if warm_up.is_zero() {
@@ -114,7 +114,7 @@ async fn replay(config: &ReplayConfig, target: &HttpTarget) -> Result<Report, Re
     let (records, lags): (Vec<_>, Vec<_>) = results.into_iter().unzip();
 
     let mut report =
-        Run { config, duration, warm_up, records: &records, simulated: target.simulated }.report();
+        Run { config, duration, warm_up, records: &records, simulated: endpoint.simulated }.report();
     report.send_lag = Percentiles::of(lags.into_iter());
     if let (Some(before), Ok(Some(after))) = (before, Counters::read(&replicas).await) {
         after.report_since(before, &mut report.overall);
@@ -168,7 +168,7 @@ impl Sender {
             }
             let streams = self.envelope.streams(&request);
             let expected = Expectation { due, streams, output_tokens: request.output().0.length };
-            let response = self.client.post(request.route(), request.tenant, body);
+            let response = self.client.post(request.kind(), request.tenant, body);
             let (deadline, event_sizes) = (self.deadline, Arc::clone(&self.event_sizes));
             open.spawn(async move {
                 let lag = due.elapsed();

@@ -1,6 +1,6 @@
 //! Plays a workload through a [`Router`] against simulated engines, jumping from one event to the next.
 
-mod replica;
+mod backend;
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -9,19 +9,20 @@ use foldhash::HashMap;
 use kvgate_sim::Progress;
 use kvgate_sim::text::Token;
 
-use self::replica::Replica;
+use self::backend::Backend;
 use crate::report::{Completion, Outcome, Record, Run};
 use crate::workload::{Envelope, Request, Schedule};
 use crate::{
-    Arrival, Decision, ReplayConfig, ReplayError, Report, RequestId, Router, STOP_POLL, Traffic, Usage, fleet,
+    Arrival, ReplayConfig, ReplayError, Report, ReportedUsage, RequestId, Router, RouterAction, STOP_POLL,
+    StreamChunk, fleet,
 };
 
-/// Between the gateway and a replica, each way.
+/// Between the gateway and a backend, each way.
 const NETWORK_DELAY: Duration = Duration::from_millis(1);
 const SCRAPE_INTERVAL: Duration = Duration::from_secs(1);
 /// Stands in for a wake-up time that has passed already, so that the clock still moves.
 const TIMER_TICK: Duration = Duration::from_millis(1);
-/// A router that leaves every replica idle for this long after the last arrival has lost its requests.
+/// A router that leaves every backend idle for this long after the last arrival has lost its requests.
 const STALL_LIMIT: Duration = Duration::from_secs(3600);
 /// Events between two looks at the real clock.
 const EVENTS_PER_STOP_CHECK: usize = 256;
@@ -54,11 +55,11 @@ pub fn run_virtual(
 }
 
 /// A request that has arrived and not ended.
-struct Flight {
+struct OpenRequest {
     request: Request,
     prompt_tokens: u32,
     /// `None` while the router holds it.
-    replica: Option<usize>,
+    backend: Option<usize>,
     first_token: Option<Duration>,
     streamed_tokens: u32,
 }
@@ -74,8 +75,8 @@ struct World<'a, R> {
     schedule: Schedule,
     envelope: Envelope,
     usage_in_streams: bool,
-    replicas: Vec<Replica>,
-    flights: HashMap<RequestId, Flight>,
+    backends: Vec<Backend>,
+    open_requests: HashMap<RequestId, OpenRequest>,
     records: Vec<Record>,
     /// On the wire, with the time of delivery. The delay is constant, so both are in order.
     outbound: VecDeque<(Duration, RequestId, usize)>,
@@ -91,22 +92,22 @@ impl<'a, R: Router> World<'a, R> {
     fn new(config: &ReplayConfig, router: &'a mut R) -> Result<Self, ReplayError> {
         let fleet = fleet(config)?;
         let schedule = Schedule::new(config, &fleet[0])?;
-        let mut replicas = Vec::new();
-        for (index, replica) in fleet.iter().enumerate() {
-            for _ in 0..replica.ranks {
-                let rank = Replica::new(replica, config.usage);
-                replicas.push(rank.map_err(|source| ReplayError::Replica { index, source })?);
+        let mut backends = Vec::new();
+        for (index, backend) in fleet.iter().enumerate() {
+            for _ in 0..backend.ranks {
+                let rank = Backend::new(backend, config.usage);
+                backends.push(rank.map_err(|source| ReplayError::Replica { index, source })?);
             }
         }
-        router.start(&replicas.iter().map(Replica::facts).collect::<Vec<_>>());
+        router.start(&backends.iter().map(Backend::facts).collect::<Vec<_>>());
         Ok(Self {
             router,
             now: Duration::ZERO,
             schedule,
             envelope: Envelope::new(config, &fleet[0].model, &fleet[0].adapters),
             usage_in_streams: config.usage,
-            replicas,
-            flights: HashMap::default(),
+            backends,
+            open_requests: HashMap::default(),
             records: Vec::new(),
             outbound: VecDeque::new(),
             inbound: VecDeque::new(),
@@ -118,14 +119,14 @@ impl<'a, R: Router> World<'a, R> {
     }
 
     fn is_over(&self) -> bool {
-        self.flights.is_empty() && self.schedule.next_arrival().is_none()
+        self.open_requests.is_empty() && self.schedule.next_arrival().is_none()
     }
 
     /// Moves the clock to the next event, and handles what is due. The router hears of at most one arrival.
     fn advance(&mut self) -> Result<(), ReplayError> {
         let wake = self.router.wake_at().map(|at| if at > self.now { at } else { self.now + TIMER_TICK });
         let arrival = self.schedule.next_arrival();
-        let step_end = self.replicas.iter().filter_map(|replica| replica.step_end).min();
+        let step_end = self.backends.iter().filter_map(|backend| backend.step_end).min();
         let on_the_wire = [self.outbound.front().map(|sent| sent.0), self.inbound.front().map(|sent| sent.0)];
         let events = [wake, arrival, step_end].into_iter().chain(on_the_wire).flatten();
         let now = events.fold(self.next_scrape, Duration::min);
@@ -133,22 +134,22 @@ impl<'a, R: Router> World<'a, R> {
         if arrival.is_some() || step_end.is_some() {
             self.last_busy = now;
         } else if now - self.last_busy > STALL_LIMIT {
-            let held = self.flights.len();
+            let held = self.open_requests.len();
             return Err(ReplayError::Router(format!(
                 "held {held} requests for an hour while every replica idled"
             )));
         }
 
-        self.run_replicas();
+        self.run_backends();
         let mut router_has_news = wake == Some(now);
         while self.inbound.front().is_some_and(|sent| sent.0 <= now)
-            && let Some((_, replica, answer)) = self.inbound.pop_front()
+            && let Some((_, backend, answer)) = self.inbound.pop_front()
         {
-            router_has_news |= self.receive(replica, answer);
+            router_has_news |= self.receive(backend, answer);
         }
         if self.next_scrape == now {
-            for (index, replica) in self.replicas.iter().enumerate() {
-                self.router.scrape(now, index, replica.scrape());
+            for (index, backend) in self.backends.iter().enumerate() {
+                self.router.scrape(now, index, backend.scrape());
             }
             self.next_scrape += SCRAPE_INTERVAL;
             router_has_news = true;
@@ -159,105 +160,102 @@ impl<'a, R: Router> World<'a, R> {
             self.arrive(request);
             router_has_news = true;
         }
-        while router_has_news && let Some(decision) = self.router.poll(now) {
-            self.carry_out(decision)?;
+        while router_has_news && let Some(action) = self.router.poll(now) {
+            self.carry_out(action)?;
         }
         Ok(())
     }
 
-    fn run_replicas(&mut self) {
+    fn run_backends(&mut self) {
         let delivery = self.now + NETWORK_DELAY;
-        while let Some(&(due, id, replica)) = self.outbound.front()
+        while let Some(&(due, id, backend)) = self.outbound.front()
             && due <= self.now
         {
             self.outbound.pop_front();
-            let request = &self.flights[&id].request;
+            let request = &self.open_requests[&id].request;
             request.write_tokens(&mut self.tokens);
             if let Err(status) =
-                self.replicas[replica].submit(id, request, self.envelope.model(request), &self.tokens)
+                self.backends[backend].submit(id, request, self.envelope.model(request), &self.tokens)
             {
-                self.inbound.push_back((delivery, replica, Answer::Error { id, status }));
+                self.inbound.push_back((delivery, backend, Answer::Error { id, status }));
             }
         }
-        for (index, replica) in self.replicas.iter_mut().enumerate() {
-            replica.advance(self.now, |progress| {
+        for (index, backend) in self.backends.iter_mut().enumerate() {
+            backend.advance(self.now, |progress| {
                 self.inbound.push_back((delivery, index, Answer::Progress(progress)))
             });
         }
     }
 
     fn arrive(&mut self, request: Request) {
-        let id = (self.records.len() + self.flights.len()) as RequestId;
+        let id = (self.records.len() + self.open_requests.len()) as RequestId;
         self.envelope.write_body(&request, &mut self.body);
         request.write_tokens(&mut self.tokens);
         let prompt_tokens = self.tokens.len() as u32;
         let body = self.body.as_bytes();
         self.router.arrive(
             self.now,
-            &Arrival { id, route: request.route(), body, tenant: request.tenant, prompt_tokens },
+            &Arrival { id, kind: request.kind(), body, tenant: request.tenant, prompt_tokens },
         );
-        self.flights.insert(
+        self.open_requests.insert(
             id,
-            Flight { request, prompt_tokens, replica: None, first_token: None, streamed_tokens: 0 },
+            OpenRequest { request, prompt_tokens, backend: None, first_token: None, streamed_tokens: 0 },
         );
     }
 
-    fn carry_out(&mut self, decision: Decision) -> Result<(), ReplayError> {
-        let (Decision::Dispatch { id, .. } | Decision::Refuse { id, .. } | Decision::Fail { id, .. }) =
-            decision;
-        let Some(flight) = self.flights.get_mut(&id).filter(|flight| flight.replica.is_none()) else {
+    fn carry_out(&mut self, action: RouterAction) -> Result<(), ReplayError> {
+        let (RouterAction::Dispatch { id, .. }
+        | RouterAction::Refuse { id, .. }
+        | RouterAction::Fail { id, .. }) = action;
+        let Some(open) = self.open_requests.get_mut(&id).filter(|open| open.backend.is_none()) else {
             return Err(ReplayError::Router(format!("decided on request {id}, which it does not hold")));
         };
-        match decision {
-            Decision::Dispatch { replica, .. } if replica >= self.replicas.len() => {
-                return Err(ReplayError::Router(format!("chose replica {replica}, which does not exist")));
+        match action {
+            RouterAction::Dispatch { backend, .. } if backend >= self.backends.len() => {
+                return Err(ReplayError::Router(format!("chose replica {backend}, which does not exist")));
             }
-            Decision::Dispatch { replica, .. } => {
-                flight.replica = Some(replica);
-                self.outbound.push_back((self.now + NETWORK_DELAY, id, replica));
+            RouterAction::Dispatch { backend, .. } => {
+                open.backend = Some(backend);
+                self.outbound.push_back((self.now + NETWORK_DELAY, id, backend));
             }
-            Decision::Refuse { retry_after, .. } => {
+            RouterAction::Refuse { retry_after, .. } => {
                 self.close(id, Outcome::Refused { retry_after: Some(retry_after) })
             }
-            Decision::Fail { status, .. } => self.close(id, Outcome::of_error(status, None)),
+            RouterAction::Fail { status, .. } => self.close(id, Outcome::of_error(status, None)),
         }
         Ok(())
     }
 
     /// Returns whether the router was told: a reply that is not streamed shows nothing until it ends.
-    fn receive(&mut self, replica: usize, answer: Answer) -> bool {
+    fn receive(&mut self, backend: usize, answer: Answer) -> bool {
         let (Answer::Progress(Progress { id, .. }) | Answer::Error { id, .. }) = answer;
-        let flight = self.flights.get_mut(&id).expect("a dispatched request stays until its replica ends it");
+        let open =
+            self.open_requests.get_mut(&id).expect("a dispatched request stays until its backend ends it");
         let Progress { generated, cached, preemptions, finish, .. } = match answer {
             Answer::Progress(progress) => progress,
             Answer::Error { status, .. } => {
-                flight.replica = None;
+                open.backend = None;
                 if !self.router.retry(self.now, id, status) {
                     self.close(id, Outcome::of_error(status, None));
                 }
                 return true;
             }
         };
-        let waited = self.now - flight.request.at;
-        let streams = self.envelope.streams(&flight.request);
+        let waited = self.now - open.request.at;
+        let streams = self.envelope.streams(&open.request);
         if streams {
-            let (shape, first) = (self.replicas[replica].shape, flight.first_token.is_none());
-            let text = flight
-                .request
-                .output()
-                .0
-                .words(flight.streamed_tokens..generated)
-                .map(str::len)
-                .sum::<usize>();
+            let (shape, first) = (self.backends[backend].shape, open.first_token.is_none());
+            let text =
+                open.request.output().0.words(open.streamed_tokens..generated).map(str::len).sum::<usize>();
             let events = 1 + u32::from(first) * shape.opening + finish.map_or(0, |_| shape.closing);
-            let traffic = Traffic { events, text: text as u32 };
-            flight.first_token.get_or_insert(waited);
-            flight.streamed_tokens = generated;
-            self.router.stream(self.now, id, traffic, first);
+            let chunk = StreamChunk { events, text: text as u32 };
+            open.first_token.get_or_insert(waited);
+            open.streamed_tokens = generated;
+            self.router.stream(self.now, id, chunk, first);
         }
         if finish.is_some() {
-            let Flight { prompt_tokens, first_token, .. } = *flight;
-            let usage = Usage { prompt_tokens, cached_tokens: cached, completion_tokens: generated };
+            let OpenRequest { prompt_tokens, first_token, .. } = *open;
+            let usage = ReportedUsage { prompt_tokens, cached_tokens: cached, completion_tokens: generated };
             self.router.end(self.now, id, (!streams || self.usage_in_streams).then_some(usage));
             let (hit, preemptions) = (Some((cached, prompt_tokens)), Some(preemptions));
             let completion =
@@ -268,7 +266,7 @@ impl<'a, R: Router> World<'a, R> {
     }
 
     fn close(&mut self, id: RequestId, outcome: Outcome) {
-        let flight = self.flights.remove(&id);
-        self.records.extend(flight.map(|flight| Record::new(&flight.request, flight.prompt_tokens, outcome)));
+        let open = self.open_requests.remove(&id);
+        self.records.extend(open.map(|open| Record::new(&open.request, open.prompt_tokens, outcome)));
     }
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::LazyLock;
 
-use kvgate_sim::text::{Token, pieces, scramble, tokenize};
+use kvgate_sim::text::{Token, scramble, token_texts, tokenize};
 
 const CORPUS_WORDS: u64 = 1 << 16;
 /// A passage opens with a short run from elsewhere, so that two passages almost never start alike.
@@ -52,7 +52,7 @@ impl Corpus {
         let tokens = tokenize(&text);
         let advance =
             |offset: &mut u32, piece: &str| Some(std::mem::replace(offset, *offset + piece.len() as u32));
-        let offsets: Vec<u32> = pieces(&text).scan(0, advance).collect();
+        let offsets: Vec<u32> = token_texts(&text).scan(0, advance).collect();
         let starts_word = |&token: &u32| text.as_bytes()[offsets[token as usize] as usize] == b' ';
         let word_starts = (0..(tokens.len() - RUN_TOKENS) as u32).filter(starts_word).collect();
         Self { text, tokens, offsets, word_starts }

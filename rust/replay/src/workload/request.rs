@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use kvgate_sim::text::{Reply, Token, close_message, open_message, pieces, tokenize_into};
+use kvgate_sim::text::{Reply, Token, close_message, open_message, token_texts, tokenize_into};
 
 use super::prose::Passage;
-use crate::{ReplayConfig, Route};
+use crate::{ReplayConfig, RequestKind};
 
 #[derive(Clone, Copy, Debug)]
 enum Part {
@@ -36,7 +36,7 @@ impl Conversation {
 
     /// Ends the message with `passage`, whose last tokens give way to the marker for `reply`.
     pub fn ask(&mut self, passage: Passage, reply: Reply) {
-        let tokens = passage.tokens.saturating_sub(pieces(&reply.marker()).count() as u32);
+        let tokens = passage.tokens.saturating_sub(token_texts(&reply.marker()).count() as u32);
         self.parts.extend([Part::Text(Passage { tokens, ..passage }), Part::Marker(reply)]);
     }
 
@@ -87,7 +87,7 @@ impl Envelope {
     }
 
     pub fn streams(&self, request: &Request) -> bool {
-        self.stream && request.route() == Route::Chat
+        self.stream && request.kind() == RequestKind::Chat
     }
 
     /// Replaces `body` with the request's JSON.
@@ -130,10 +130,10 @@ impl Envelope {
 }
 
 impl Request {
-    pub fn route(&self) -> Route {
+    pub fn kind(&self) -> RequestKind {
         match self.content {
-            Content::Chat { .. } => Route::Chat,
-            Content::Embedding(_) => Route::Embeddings,
+            Content::Chat { .. } => RequestKind::Chat,
+            Content::Embedding(_) => RequestKind::Embeddings,
         }
     }
 

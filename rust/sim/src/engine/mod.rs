@@ -1,7 +1,7 @@
 //! One data-parallel rank: a scheduler and its KV pool, with no clock and no I/O.
 
 mod adapters;
-mod pool;
+mod kv_cache;
 mod sequence;
 mod sglang;
 mod vllm;
@@ -10,7 +10,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use self::adapters::AdapterSlots;
-use self::pool::Pool;
+use self::kv_cache::KvCache;
 use self::sequence::Sequence;
 use crate::fault::Batch;
 use crate::text::{Reply, Token};
@@ -21,8 +21,8 @@ const MAX_WAITING: usize = 100_000;
 
 /// One sequence to generate.
 #[derive(Clone, Copy, Debug)]
-pub struct Job<'a> {
-    /// The caller's name for it, unique among unfinished jobs.
+pub struct Submission<'a> {
+    /// The caller's name for it, unique among unfinished submissions.
     pub id: u64,
     pub prompt: &'a [Token],
     /// From [`SimConfig::adapter_for`].
@@ -35,7 +35,7 @@ pub struct Job<'a> {
     pub ignore_eos: bool,
 }
 
-/// Why an engine turned a job away.
+/// Why an engine turned a submission away.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Rejection {
     #[error("no model or adapter is named {0:?}")]
@@ -93,7 +93,7 @@ pub struct Stats {
 /// or aborted between any two calls.
 pub struct Engine {
     config: SimConfig,
-    pool: Pool,
+    kv_cache: KvCache,
     adapters: AdapterSlots,
     /// In order of admission.
     running: Vec<Sequence>,
@@ -109,7 +109,7 @@ impl Engine {
     pub fn new(config: SimConfig) -> Result<Self, ConfigError> {
         config.validate()?;
         Ok(Self {
-            pool: Pool::new(config.usable_blocks()),
+            kv_cache: KvCache::new(config.usable_blocks()),
             adapters: AdapterSlots::new(config.adapter_slots),
             running: Vec::new(),
             waiting: VecDeque::new(),
@@ -129,9 +129,9 @@ impl Engine {
         self.running.len() + self.waiting.len()
     }
 
-    /// Queues a job for the next step.
-    pub fn submit(&mut self, job: &Job<'_>) -> Result<(), Rejection> {
-        let max_tokens = self.output_limit(job)?;
+    /// Queues a submission for the next step.
+    pub fn submit(&mut self, submission: &Submission<'_>) -> Result<(), Rejection> {
+        let max_tokens = self.output_limit(submission)?;
         let queued = match self.config.engine {
             EngineKind::Vllm => self.unfinished(),
             EngineKind::Sglang => self.waiting.len(),
@@ -139,14 +139,14 @@ impl Engine {
         if queued >= self.config.max_queued.map_or(MAX_WAITING, |limit| limit as usize) {
             return Err(Rejection::QueueFull);
         }
-        self.waiting.push_back(Sequence::new(job, max_tokens, self.config.block_size));
+        self.waiting.push_back(Sequence::new(submission, max_tokens, self.config.block_size));
         Ok(())
     }
 
-    /// Drops a job and frees its blocks. An unknown or finished one is ignored.
+    /// Drops a submission and frees its blocks. An unknown or finished one is ignored.
     pub fn abort(&mut self, id: u64) {
         if let Some(index) = self.running.iter().position(|sequence| sequence.id == id) {
-            self.running[index].publish(&mut self.pool, false);
+            self.running[index].publish(&mut self.kv_cache, false);
             self.evict(index);
         } else if let Some(index) = self.waiting.iter().position(|sequence| sequence.id == id) {
             self.waiting.remove(index);
@@ -172,22 +172,22 @@ impl Engine {
     }
 
     pub fn stats(&self) -> Stats {
-        let used_blocks = self.config.usable_blocks() - self.pool.free();
+        let used_blocks = self.config.usable_blocks() - self.kv_cache.free();
         Stats {
             running: self.running.len() as u32,
             waiting: self.waiting.len() as u32,
             waiting_tokens: self.waiting.iter().map(|sequence| u64::from(sequence.len())).sum(),
             used_tokens: used_blocks * self.config.block_size,
-            evictable_tokens: self.pool.evictable() * self.config.block_size,
+            evictable_tokens: self.kv_cache.evictable() * self.config.block_size,
             kv_usage: f64::from(used_blocks) / f64::from(self.config.usable_blocks()),
             ..self.totals
         }
     }
 
     /// Applies the engine's rules on overflow: vLLM shortens the output silently where SGLang refuses.
-    fn output_limit(&self, job: &Job<'_>) -> Result<u32, Rejection> {
+    fn output_limit(&self, submission: &Submission<'_>) -> Result<u32, Rejection> {
         let (context, limit) = (self.config.context(), self.config.max_prompt());
-        let prompt = u32::try_from(job.prompt.len()).unwrap_or(u32::MAX);
+        let prompt = u32::try_from(submission.prompt.len()).unwrap_or(u32::MAX);
         if prompt == 0 {
             return Err(Rejection::EmptyPrompt);
         }
@@ -195,13 +195,13 @@ impl Engine {
             return Err(Rejection::PromptTooLong { prompt, limit });
         }
         let left = context - prompt;
-        let max_tokens = job.max_tokens.unwrap_or(left);
+        let max_tokens = submission.max_tokens.unwrap_or(left);
         let (accepted, granted) = match self.config.engine {
             EngineKind::Vllm => (context, left),
             EngineKind::Sglang => {
                 let page = self.config.block_size;
                 let taken = prompt.next_multiple_of(page) + page + 1;
-                (left, self.config.pool_tokens().saturating_sub(taken).max(1))
+                (left, self.config.kv_capacity_tokens().saturating_sub(taken).max(1))
             }
         };
         if max_tokens > accepted {
@@ -219,16 +219,16 @@ impl Engine {
     }
 
     /// Starts the waiting sequence that was just looked up and found to fit. Returns the tokens scheduled.
-    fn admit(&mut self, index: usize, budget: u32) -> u32 {
+    fn admit(&mut self, index: usize, token_budget: u32) -> u32 {
         let mut sequence = self.waiting.remove(index).expect("the candidate is waiting");
-        sequence.claim_hit(&mut self.pool);
+        sequence.claim_hit(&mut self.kv_cache);
         if sequence.cached.is_none() {
             sequence.cached = Some(sequence.computed);
             self.totals.prompt_tokens += u64::from(sequence.prompt);
             self.totals.cached_tokens += u64::from(sequence.computed);
         }
-        let tokens = sequence.uncomputed().min(budget);
-        let fits = sequence.schedule(tokens, &mut self.pool);
+        let tokens = sequence.uncomputed().min(token_budget);
+        let fits = sequence.schedule(tokens, &mut self.kv_cache);
         debug_assert!(fits, "the scheduler checked the whole prompt");
         self.adapters.acquire(sequence.adapter);
         self.running.push(sequence);
@@ -237,7 +237,7 @@ impl Engine {
 
     fn evict(&mut self, index: usize) -> Sequence {
         let mut sequence = self.running.remove(index);
-        sequence.release(&mut self.pool);
+        sequence.release(&mut self.kv_cache);
         self.adapters.release(sequence.adapter);
         sequence
     }
@@ -251,7 +251,7 @@ impl Engine {
 
     /// Computes what was scheduled, and prices it.
     fn run_batch(&mut self, progress: &mut Vec<Progress>) -> Duration {
-        let Self { config, pool, adapters, running, totals, last_batch, .. } = self;
+        let Self { config, kv_cache, adapters, running, totals, last_batch, .. } = self;
         *last_batch = Batch::default();
         let mut micros = 1e3 * (config.step_ms + config.adapter_load_ms * f64::from(adapters.take_loads()));
         running.retain_mut(|sequence| {
@@ -280,8 +280,8 @@ impl Engine {
                 progress.push(Progress { id: sequence.id, generated, cached, preemptions, finish });
             }
             if finish.is_some() {
-                sequence.publish(pool, true);
-                sequence.release(pool);
+                sequence.publish(kv_cache, true);
+                sequence.release(kv_cache);
                 adapters.release(sequence.adapter);
             }
             finish.is_none()

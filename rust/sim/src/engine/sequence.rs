@@ -4,8 +4,8 @@ use std::hash::{BuildHasher, Hash};
 
 use foldhash::quality::FixedState;
 
-use super::pool::{BlockHash, BlockId, Hit, Pool};
-use super::{Finish, Job};
+use super::kv_cache::{BlockHash, BlockId, Hit, KvCache};
+use super::{Finish, Submission};
 use crate::text::{Reply, Token};
 
 pub(super) struct Sequence {
@@ -16,7 +16,7 @@ pub(super) struct Sequence {
     /// The output limit, which is all that a scheduler knows of the reply's length.
     pub max_tokens: u32,
     pub ignore_eos: bool,
-    /// Tokens whose KV is in `table`.
+    /// Tokens whose KV is in `block_table`.
     pub computed: u32,
     /// Tokens that the current step computes.
     pub scheduled: u32,
@@ -32,8 +32,8 @@ pub(super) struct Sequence {
     hashes: Vec<BlockHash>,
     /// Tokens after the last full block. Earlier ones are needed only as hashes.
     tail: Vec<Token>,
-    table: Vec<BlockId>,
-    /// Leading blocks of `table` that have been offered to the prefix cache.
+    block_table: Vec<BlockId>,
+    /// Leading blocks of `block_table` that have been offered to the prefix cache.
     published: usize,
 }
 
@@ -42,33 +42,33 @@ fn hash_of(value: impl Hash) -> BlockHash {
 }
 
 impl Sequence {
-    pub fn new(job: &Job<'_>, max_tokens: u32, block_size: u32) -> Self {
-        let blocks = job.prompt.chunks_exact(block_size as usize);
+    pub fn new(submission: &Submission<'_>, max_tokens: u32, block_size: u32) -> Self {
+        let blocks = submission.prompt.chunks_exact(block_size as usize);
         let tail = blocks.remainder().to_vec();
-        let mut chain = hash_of((job.adapter, job.cache_salt));
+        let mut chain = hash_of((submission.adapter, submission.cache_salt));
         let mut hashes = Vec::with_capacity(blocks.len() + 8);
         hashes.extend(blocks.map(|block| {
             chain = hash_of((chain, block));
             chain
         }));
         Self {
-            id: job.id,
-            adapter: job.adapter,
-            prompt: job.prompt.len() as u32,
+            id: submission.id,
+            adapter: submission.adapter,
+            prompt: submission.prompt.len() as u32,
             generated: 0,
             max_tokens,
-            ignore_eos: job.ignore_eos,
+            ignore_eos: submission.ignore_eos,
             computed: 0,
             scheduled: 0,
             decoding: false,
             cached: None,
             preemptions: 0,
-            reply: job.reply,
+            reply: submission.reply,
             block_size,
             chain,
             hashes,
             tail,
-            table: Vec::new(),
+            block_table: Vec::new(),
             published: 0,
         }
     }
@@ -83,43 +83,43 @@ impl Sequence {
     }
 
     /// The blocks that it must gain to compute all that it has.
-    pub fn blocks_lacking(&self) -> u32 {
-        self.len().div_ceil(self.block_size) - self.table.len() as u32
+    pub fn blocks_needed(&self) -> u32 {
+        self.len().div_ceil(self.block_size) - self.block_table.len() as u32
     }
 
     /// The last token is always computed, because its logits are needed.
-    pub fn look_up(&self, pool: &mut Pool) -> Hit {
-        pool.look_up(&self.hashes[..((self.len() - 1) / self.block_size) as usize])
+    pub fn look_up(&self, kv_cache: &mut KvCache) -> Hit {
+        kv_cache.look_up(&self.hashes[..((self.len() - 1) / self.block_size) as usize])
     }
 
     /// Starts from what the latest [`Sequence::look_up`] found.
-    pub fn claim_hit(&mut self, pool: &mut Pool) {
-        self.table.reserve(self.hashes.capacity());
-        pool.claim_hit(&mut self.table);
-        self.published = self.table.len();
-        self.computed = self.table.len() as u32 * self.block_size;
+    pub fn claim_hit(&mut self, kv_cache: &mut KvCache) {
+        self.block_table.reserve(self.hashes.capacity());
+        kv_cache.claim_hit(&mut self.block_table);
+        self.published = self.block_table.len();
+        self.computed = self.block_table.len() as u32 * self.block_size;
     }
 
     /// Joins the current step with `tokens` tokens, if the pool has the blocks.
     #[must_use]
-    pub fn schedule(&mut self, tokens: u32, pool: &mut Pool) -> bool {
-        let fits = pool.grow(&mut self.table, (self.computed + tokens).div_ceil(self.block_size));
+    pub fn schedule(&mut self, tokens: u32, kv_cache: &mut KvCache) -> bool {
+        let fits = kv_cache.grow(&mut self.block_table, (self.computed + tokens).div_ceil(self.block_size));
         self.scheduled = if fits { tokens } else { 0 };
         fits
     }
 
     /// Offers the prefix cache every block that is full once the current step has run.
-    pub fn publish(&mut self, pool: &mut Pool, share: bool) {
+    pub fn publish(&mut self, kv_cache: &mut KvCache, deduplicate: bool) {
         let full = ((self.computed + self.scheduled) / self.block_size) as usize;
         for index in self.published..full {
-            pool.publish(&mut self.table[index], self.hashes[index], share);
+            kv_cache.publish(&mut self.block_table[index], self.hashes[index], deduplicate);
         }
         self.published = full;
     }
 
     /// Gives up every block, and keeps the output.
-    pub fn release(&mut self, pool: &mut Pool) {
-        pool.release(&mut self.table);
+    pub fn release(&mut self, kv_cache: &mut KvCache) {
+        kv_cache.release(&mut self.block_table);
         (self.computed, self.scheduled, self.published, self.decoding) = (0, 0, 0, false);
     }
 

@@ -30,47 +30,47 @@ fn expected_output(sequence: &Sequence) -> f64 {
 /// Forms a prefill batch, if it can.
 fn prefill(engine: &mut Engine) -> bool {
     let page = engine.config.block_size;
-    let mut budget = engine.config.prefill_chunk;
+    let mut token_budget = engine.config.prefill_chunk;
     let mut reserved = 0.0;
     for sequence in &mut engine.running {
         if sequence.decoding {
             let ratio = if sequence.ignore_eos { 1.0 } else { engine.new_token_ratio };
             reserved += ratio * expected_output(sequence);
-        } else if sequence.schedule(sequence.uncomputed().min(budget), &mut engine.pool) {
+        } else if sequence.schedule(sequence.uncomputed().min(token_budget), &mut engine.kv_cache) {
             // A chunked prompt goes on first. Nothing has decoded since it was admitted, so it still fits.
-            budget -= sequence.scheduled;
+            token_budget -= sequence.scheduled;
             reserved += expected_output(sequence);
         }
     }
 
     let mut from = 0;
-    while budget > 0
+    while token_budget > 0
         && let Some(index) = engine.next_candidate(from)
     {
         let candidate = &engine.waiting[index];
-        let hit = candidate.look_up(&mut engine.pool);
-        let room = f64::from((engine.pool.free() - hit.unheld) * page) - reserved;
+        let hit = candidate.look_up(&mut engine.kv_cache);
+        let room = f64::from((engine.kv_cache.free() - hit.unreferenced) * page) - reserved;
         let output = expected_output(candidate);
         let need = f64::from(candidate.len() - hit.blocks * page + page) + output;
         // A prompt within a page of the pool's size fails the test even alone, and would wait for ever.
         if need >= room && !engine.running.is_empty() {
             break;
         }
-        budget -= engine.admit(index, budget);
+        token_budget -= engine.admit(index, token_budget);
         reserved += output;
         from = index;
     }
 
     // The tree learns of a prefix only after its batch has run, so twins in one batch are each computed.
     for sequence in engine.running.iter_mut().filter(|sequence| sequence.scheduled > 0) {
-        sequence.publish(&mut engine.pool, true);
+        sequence.publish(&mut engine.kv_cache, true);
     }
-    budget < engine.config.prefill_chunk
+    token_budget < engine.config.prefill_chunk
 }
 
 fn decode(engine: &mut Engine) {
     let before = engine.running.len();
-    while engine.running.iter().map(Sequence::blocks_lacking).sum::<u32>() > engine.pool.free()
+    while engine.running.iter().map(Sequence::blocks_needed).sum::<u32>() > engine.kv_cache.free()
         && let Some((index, _)) = (engine.running.iter().enumerate())
             .min_by_key(|(_, sequence)| (sequence.generated, Reverse(sequence.prompt)))
     {
@@ -87,7 +87,7 @@ fn decode(engine: &mut Engine) {
     };
 
     for sequence in &mut engine.running {
-        let fits = sequence.schedule(1, &mut engine.pool);
+        let fits = sequence.schedule(1, &mut engine.kv_cache);
         debug_assert!(fits, "retraction left a block for every survivor");
     }
 }

@@ -9,7 +9,7 @@ use http_body_util::{Either, Full};
 use hyper::body::{Body, Frame};
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 
-use super::generation::{Generation, Piece, Usage};
+use super::generation::{Chunk, Generation, Usage};
 use crate::EngineKind;
 
 pub(super) type Response = hyper::Response<Either<Full<Bytes>, EventStream>>;
@@ -18,7 +18,7 @@ pub(super) const EVENT_STREAM: &str = "text/event-stream; charset=utf-8";
 
 /// One API's way of writing a stream. Each method returns whole events.
 pub(super) trait Events {
-    fn piece(&mut self, piece: &Piece, usage: Usage) -> String;
+    fn chunk(&mut self, chunk: &Chunk, usage: Usage) -> String;
     fn end(&mut self, usage: Usage) -> String;
 }
 
@@ -40,11 +40,11 @@ impl Body for EventStream {
         if stream.ended {
             return Poll::Ready(None);
         }
-        let piece = ready!(stream.generation.poll_piece(context));
+        let chunk = ready!(stream.generation.poll_chunk(context));
         let usage = stream.generation.usage();
-        stream.ended = piece.is_none();
-        let text = match piece {
-            Some(piece) => stream.events.piece(&piece, usage),
+        stream.ended = chunk.is_none();
+        let text = match chunk {
+            Some(chunk) => stream.events.chunk(&chunk, usage),
             None => stream.events.end(usage),
         };
         Poll::Ready(Some(Ok(Frame::data(text.into()))))

@@ -10,7 +10,7 @@ use super::error::ApiError;
 use super::replica::{Rank, Replica};
 use super::request::{Options, Prompt};
 use crate::text::Reply;
-use crate::{Finish, Job, Progress};
+use crate::{Finish, Progress, Submission};
 
 /// The latest progress of each sequence. Text follows from a count, so a slow reader costs no buffer.
 #[derive(Default)]
@@ -29,14 +29,14 @@ impl Inbox {
 }
 
 /// A run of one choice's tokens.
-pub(super) struct Piece {
+pub(super) struct Chunk {
     pub choice: usize,
     pub reply: Reply,
     pub tokens: Range<u32>,
     pub finish: Option<Finish>,
 }
 
-impl Piece {
+impl Chunk {
     pub fn text(&self) -> String {
         self.reply.words(self.tokens.clone()).collect()
     }
@@ -53,7 +53,7 @@ pub(super) struct Usage {
 pub(super) struct Generation {
     rank: Rc<Rank>,
     inbox: Rc<RefCell<Inbox>>,
-    /// For each choice: its reply, and the tokens already handed out as pieces.
+    /// For each choice: its reply, and the tokens already handed out as chunks.
     choices: Vec<(Reply, u32)>,
     choices_per_prompt: usize,
     prompt_tokens: u64,
@@ -75,7 +75,7 @@ impl Generation {
         for prompt in prompts {
             let first = options.reply_to(prompt);
             for sample in 0..options.n {
-                let job = Job {
+                let submission = Submission {
                     id: replica.fresh_id(),
                     prompt: &prompt.tokens,
                     adapter: options.adapter,
@@ -84,11 +84,15 @@ impl Generation {
                     reply: Reply { seed: first.seed.wrapping_add(sample), ..first },
                     ignore_eos: options.ignore_eos,
                 };
-                rank.engine.borrow_mut().submit(&job)?;
+                rank.engine.borrow_mut().submit(&submission)?;
                 let listener = (Rc::clone(&generation.inbox), generation.choices.len());
-                rank.listeners.borrow_mut().insert(job.id, listener);
-                generation.inbox.borrow_mut().latest.push(Progress { id: job.id, ..Progress::default() });
-                generation.choices.push((job.reply, 0));
+                rank.listeners.borrow_mut().insert(submission.id, listener);
+                generation
+                    .inbox
+                    .borrow_mut()
+                    .latest
+                    .push(Progress { id: submission.id, ..Progress::default() });
+                generation.choices.push((submission.reply, 0));
             }
         }
         rank.submitted.notify_one();
@@ -101,10 +105,10 @@ impl Generation {
     }
 
     /// Waits for the end, and returns each choice whole.
-    pub async fn finish(&self) -> Vec<Piece> {
+    pub async fn finish(&self) -> Vec<Chunk> {
         self.until(|latest| latest.iter().all(|progress| progress.finish.is_some())).await;
         let inbox = self.inbox.borrow();
-        let whole = |(choice, progress): (usize, &Progress)| Piece {
+        let whole = |(choice, progress): (usize, &Progress)| Chunk {
             choice,
             reply: self.choices[choice].0,
             tokens: 0..progress.generated,
@@ -114,7 +118,7 @@ impl Generation {
     }
 
     /// The next event's worth of tokens, or `None` once every choice has been handed out in full.
-    pub fn poll_piece(&mut self, context: &mut Context<'_>) -> Poll<Option<Piece>> {
+    pub fn poll_chunk(&mut self, context: &mut Context<'_>) -> Poll<Option<Chunk>> {
         let mut inbox = self.inbox.borrow_mut();
         for (choice, ((reply, sent), progress)) in self.choices.iter_mut().zip(&inbox.latest).enumerate() {
             if *sent < progress.generated {
@@ -122,7 +126,7 @@ impl Generation {
                 let end = progress.generated.min(sent.saturating_add(size));
                 let finish = progress.finish.filter(|_| end == progress.generated);
                 let tokens = std::mem::replace(sent, end)..end;
-                return Poll::Ready(Some(Piece { choice, reply: *reply, tokens, finish }));
+                return Poll::Ready(Some(Chunk { choice, reply: *reply, tokens, finish }));
             }
         }
         if inbox.latest.iter().all(|progress| progress.finish.is_some()) {

@@ -53,7 +53,7 @@ pub(super) fn tokenize(config: &SimConfig, body: &Value) -> Result<Value, ApiErr
 pub(super) fn server_info(config: &SimConfig) -> Value {
     let state = json!({
         "effective_max_running_requests_per_dp": config.max_running,
-        "memory_usage": {"token_capacity": config.pool_tokens()},
+        "memory_usage": {"token_capacity": config.kv_capacity_tokens()},
     });
     json!({
         "model_path": config.model,
@@ -68,7 +68,7 @@ pub(super) fn server_info(config: &SimConfig) -> Value {
         "max_device_loras": config.adapter_slots,
         "disaggregation_mode": "null",
         "status": "ready",
-        "max_total_num_tokens": config.pool_tokens(),
+        "max_total_num_tokens": config.kv_capacity_tokens(),
         "max_req_len": config.context(),
         "max_req_input_len": config.max_prompt(),
         "internal_states": vec![state; config.ranks as usize],
@@ -99,7 +99,7 @@ pub(super) fn loads(replica: &Replica) -> Value {
             "num_waiting_uncached_tokens": stats.waiting_tokens,
             "num_used_tokens": stats.used_tokens,
             "num_total_tokens": u64::from(stats.used_tokens) + stats.waiting_tokens,
-            "max_total_num_tokens": replica.config.pool_tokens(),
+            "max_total_num_tokens": replica.config.kv_capacity_tokens(),
             "max_running_requests": replica.config.max_running,
             "token_usage": stats.kv_usage,
         })

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::body::{self, Events, Response, quoted};
 use super::error::ApiError;
-use super::generation::{Generation, Piece, Usage};
+use super::generation::{Chunk, Generation, Usage};
 use super::replica::Replica;
 use super::request::{Options, Prompt};
 use crate::Finish;
@@ -63,16 +63,16 @@ fn event(kind: &str, fields: &str) -> String {
 }
 
 impl Events for Writer {
-    fn piece(&mut self, piece: &Piece, usage: Usage) -> String {
-        self.finish = piece.finish;
+    fn chunk(&mut self, chunk: &Chunk, usage: Usage) -> String {
+        self.finish = chunk.finish;
         let mut events = String::new();
-        if piece.tokens.start == 0 {
+        if chunk.tokens.start == 0 {
             let message = self.message("", None, Usage { output: 0, ..usage });
             events += &event("message_start", &format!(r#","message":{message}"#));
             events +=
                 &event("content_block_start", r#","index":0,"content_block":{"type":"text","text":""}"#);
         }
-        let delta = format!(r#","index":0,"delta":{{"type":"text_delta","text":"{}"}}"#, piece.text());
+        let delta = format!(r#","index":0,"delta":{{"type":"text_delta","text":"{}"}}"#, chunk.text());
         events + &event("content_block_delta", &delta)
     }
 

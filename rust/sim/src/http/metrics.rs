@@ -19,7 +19,7 @@ const VLLM: &[Metric] = &[
 ];
 
 const SGLANG: &[Metric] = &[
-    ("sglang:max_total_num_tokens", |config, _| config.pool_tokens().into()),
+    ("sglang:max_total_num_tokens", |config, _| config.kv_capacity_tokens().into()),
     ("sglang:page_size", |config, _| config.block_size.into()),
     ("sglang:context_len", |config, _| config.max_model_len.into()),
     ("sglang:num_running_reqs", |_, stats| stats.running.into()),
@@ -29,7 +29,7 @@ const SGLANG: &[Metric] = &[
     ("sglang:kv_used_tokens", |_, stats| stats.used_tokens.into()),
     ("sglang:kv_evictable_tokens", |_, stats| stats.evictable_tokens.into()),
     ("sglang:kv_available_tokens", |config, stats| {
-        (config.pool_tokens() - stats.used_tokens - stats.evictable_tokens).into()
+        (config.kv_capacity_tokens() - stats.used_tokens - stats.evictable_tokens).into()
     }),
     ("sglang:prompt_tokens_total", |_, stats| stats.prompt_tokens as f64),
     ("sglang:cached_tokens_total", |_, stats| stats.cached_tokens as f64),
@@ -83,7 +83,7 @@ fn labels(config: &SimConfig, rank: usize) -> String {
 }
 
 fn cache_labels(config: &SimConfig, rank: u32) -> String {
-    let (size, tokens) = (config.block_size, config.pool_tokens());
+    let (size, tokens) = (config.block_size, config.kv_capacity_tokens());
     // vLLM prints the sum over all ranks on every rank's line.
     let blocks = tokens / size * config.ranks;
     format!(

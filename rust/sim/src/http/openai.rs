@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::body::{self, Events, Response, quoted};
 use super::error::ApiError;
-use super::generation::{Generation, Piece, Usage};
+use super::generation::{Chunk, Generation, Usage};
 use super::replica::{Replica, unix_time};
 use super::request::{Options, Prompt, plain_prompts};
 use crate::EngineKind::{self, Sglang, Vllm};
@@ -108,9 +108,9 @@ impl Writer {
         }
     }
 
-    fn whole(&self, pieces: &[Piece], usage: Usage) -> String {
-        let choice = |piece: &Piece| {
-            let text = piece.text();
+    fn whole(&self, chunks: &[Chunk], usage: Usage) -> String {
+        let choice = |chunk: &Chunk| {
+            let text = chunk.text();
             let payload = match (self.chat, self.engine) {
                 (false, _) => format!(r#""text":"{text}""#),
                 (true, Vllm) => {
@@ -120,9 +120,9 @@ impl Writer {
                     format!(r#""message":{{"role":"assistant","content":"{text}","reasoning_content":null}}"#)
                 }
             };
-            self.choice(piece.choice, &payload, piece.finish)
+            self.choice(chunk.choice, &payload, chunk.finish)
         };
-        let choices = pieces.iter().map(choice).collect::<Vec<_>>().join(",");
+        let choices = chunks.iter().map(choice).collect::<Vec<_>>().join(",");
         let trailer = match self.engine {
             Vllm => r#""kv_transfer_params":null"#,
             Sglang => r#""metadata":{"weight_version":"default"}"#,
@@ -153,8 +153,8 @@ impl Writer {
         format!("data: {{{},\"choices\":[{}]{usage}}}\n\n", self.head, self.choice(index, payload, finish))
     }
 
-    fn delta(&self, piece: &Piece) -> String {
-        let text = piece.text();
+    fn delta(&self, chunk: &Chunk) -> String {
+        let text = chunk.text();
         match (self.delta, self.engine) {
             (DeltaKind::Content, Vllm) => format!(r#""delta":{{"content":"{text}"}}"#),
             (DeltaKind::Content, Sglang) => {
@@ -164,11 +164,11 @@ impl Writer {
             (DeltaKind::Reasoning, Sglang) => format!(r#""delta":{{"reasoning_content":"{text}"}}"#),
             (DeltaKind::ToolCall, _) => {
                 // Joined, the fragments are a JSON object, unless the output limit cuts them short.
-                let (call, name, open) = match piece.tokens.start {
+                let (call, name, open) = match chunk.tokens.start {
                     0 => (r#""id":"call_0","type":"function","#, r#""name":"search","#, r#"{\"query\":\""#),
                     _ => ("", "", ""),
                 };
-                let close = if piece.finish == Some(Finish::Stop) { r#"\"}"# } else { "" };
+                let close = if chunk.finish == Some(Finish::Stop) { r#"\"}"# } else { "" };
                 let function = format!(r#"{{{name}"arguments":"{open}{text}{close}"}}"#);
                 format!(r#""delta":{{"tool_calls":[{{{call}"index":0,"function":{function}}}]}}"#)
             }
@@ -177,19 +177,19 @@ impl Writer {
 }
 
 impl Events for Writer {
-    fn piece(&mut self, piece: &Piece, usage: Usage) -> String {
-        let event = |payload: &str, finish| self.event(piece.choice, payload, finish, usage);
+    fn chunk(&mut self, chunk: &Chunk, usage: Usage) -> String {
+        let event = |payload: &str, finish| self.event(chunk.choice, payload, finish, usage);
         if !self.chat {
-            return event(&format!(r#""text":"{}""#, piece.text()), piece.finish);
+            return event(&format!(r#""text":"{}""#, chunk.text()), chunk.finish);
         }
         let mut events = String::new();
-        if piece.tokens.start == 0 {
+        if chunk.tokens.start == 0 {
             events += &event(r#""delta":{"role":"assistant","content":""}"#, None);
         }
         // vLLM puts the finish reason beside the last token, SGLang in an event of its own.
-        events += &event(&self.delta(piece), piece.finish.filter(|_| self.engine == Vllm));
-        if self.engine == Sglang && piece.finish.is_some() {
-            events += &event(r#""delta":{"reasoning_content":null}"#, piece.finish);
+        events += &event(&self.delta(chunk), chunk.finish.filter(|_| self.engine == Vllm));
+        if self.engine == Sglang && chunk.finish.is_some() {
+            events += &event(r#""delta":{"reasoning_content":null}"#, chunk.finish);
         }
         events
     }
@@ -225,9 +225,9 @@ impl ChatStreamShape {
         let mut writer = Writer::new(config, &config.model, 0, true, true);
         writer.final_usage = include_usage;
         let mut render = |position, finish| {
-            let piece =
-                Piece { choice: 0, reply: Reply { length: 0, seed: 0 }, tokens: position..position, finish };
-            writer.piece(&piece, Usage::default())
+            let chunk =
+                Chunk { choice: 0, reply: Reply { length: 0, seed: 0 }, tokens: position..position, finish };
+            writer.chunk(&chunk, Usage::default())
         };
         let (first, last) = (render(0, None), render(1, Some(Finish::Stop)));
         let others = |text: &str| text.matches("\n\n").count() as u32 - 1;

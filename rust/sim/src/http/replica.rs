@@ -29,12 +29,12 @@ pub(super) struct Replica {
     next_id: Cell<u64>,
 }
 
-/// Where a job's progress goes: its request's inbox, and its place there.
+/// Where a submission's progress goes: its request's inbox, and its place there.
 type Listener = (Rc<RefCell<Inbox>>, usize);
 
 pub(super) struct Rank {
     pub engine: RefCell<Engine>,
-    /// By job id.
+    /// By submission id.
     pub listeners: RefCell<HashMap<u64, Listener>>,
     pub submitted: Notify,
 }

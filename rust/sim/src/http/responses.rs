@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::body::{self, Events, Response, quoted};
 use super::error::ApiError;
-use super::generation::{Generation, Piece, Usage};
+use super::generation::{Chunk, Generation, Usage};
 use super::replica::{Replica, unix_time};
 use super::request::{Options, Prompt};
 use crate::text::{Token, close_message, open_message};
@@ -90,11 +90,11 @@ struct Writer {
 }
 
 impl Writer {
-    fn record(&mut self, piece: &Piece) {
-        self.text += &piece.text();
-        self.finish = piece.finish;
+    fn record(&mut self, chunk: &Chunk) {
+        self.text += &chunk.text();
+        self.finish = chunk.finish;
         if let Some(history) = &mut self.history {
-            history.extend(piece.tokens.clone().map(|position| piece.reply.token(position)));
+            history.extend(chunk.tokens.clone().map(|position| chunk.reply.token(position)));
         }
     }
 
@@ -155,10 +155,10 @@ impl Writer {
 }
 
 impl Events for Writer {
-    fn piece(&mut self, piece: &Piece, _: Usage) -> String {
+    fn chunk(&mut self, chunk: &Chunk, _: Usage) -> String {
         let place = self.place();
         let mut events = Vec::new();
-        if piece.tokens.start == 0 {
+        if chunk.tokens.start == 0 {
             let response = format!(r#""response":{}"#, self.document("", "null"));
             events.extend([
                 ("created", response.clone()),
@@ -167,8 +167,8 @@ impl Events for Writer {
                 ("content_part.added", format!(r#"{place},"part":{}"#, self.part())),
             ]);
         }
-        events.push(("output_text.delta", format!(r#"{place},"delta":"{}","logprobs":[]"#, piece.text())));
-        self.record(piece);
+        events.push(("output_text.delta", format!(r#"{place},"delta":"{}","logprobs":[]"#, chunk.text())));
+        self.record(chunk);
         self.write(&events)
     }
 

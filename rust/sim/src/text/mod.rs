@@ -6,7 +6,7 @@ mod tokenizer;
 
 pub use reply::Reply;
 pub use template::{close_message, open_message};
-pub use tokenizer::{Token, pieces, tokenize, tokenize_into};
+pub use tokenizer::{Token, token_texts, tokenize, tokenize_into};
 
 /// SplitMix64's finalizer: neighbouring inputs give unrelated outputs.
 pub fn scramble(mut value: u64) -> u64 {

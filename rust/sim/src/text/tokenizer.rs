@@ -20,7 +20,7 @@ pub fn tokenize(text: &str) -> Vec<Token> {
 
 /// Appends the tokens of `text`.
 pub fn tokenize_into(text: &str, tokens: &mut Vec<Token>) {
-    tokens.extend(pieces(text).map(|piece| {
+    tokens.extend(token_texts(text).map(|piece| {
         let packed = piece.bytes().fold(0, |packed, byte| packed << 8 | u64::from(byte));
         FIRST_TEXT_TOKEN + (scramble(packed) % VOCABULARY) as u32
     }));
@@ -31,7 +31,7 @@ pub fn tokenize_into(text: &str, tokens: &mut Vec<Token>) {
 /// A token is an optional space and then a short run of letters, one digit, one punctuation mark or one
 /// non-ASCII character; or else a run of blanks. No token spans the point between a visible character and a
 /// space, so text can be cut there and tokenized part by part.
-pub fn pieces(mut text: &str) -> impl Iterator<Item = &str> {
+pub fn token_texts(mut text: &str) -> impl Iterator<Item = &str> {
     std::iter::from_fn(move || {
         if text.is_empty() {
             return None;

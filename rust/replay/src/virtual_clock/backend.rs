@@ -3,12 +3,14 @@
 use std::time::Duration;
 
 use kvgate_sim::text::Token;
-use kvgate_sim::{ChatStreamShape, ConfigError, Engine, EngineKind, Job, Progress, Rejection, SimConfig};
+use kvgate_sim::{
+    ChatStreamShape, ConfigError, Engine, EngineKind, Progress, Rejection, SimConfig, Submission,
+};
 
 use crate::workload::Request;
-use crate::{ReplicaFacts, RequestId, Scrape};
+use crate::{BackendFacts, RequestId, Scrape};
 
-pub(super) struct Replica {
+pub(super) struct Backend {
     engine: Engine,
     pub shape: ChatStreamShape,
     /// When the current step ends; `None` while idle.
@@ -17,7 +19,7 @@ pub(super) struct Replica {
     progress: Vec<Progress>,
 }
 
-impl Replica {
+impl Backend {
     pub fn new(config: &SimConfig, usage_in_streams: bool) -> Result<Self, ConfigError> {
         Ok(Self {
             engine: Engine::new(config.clone())?,
@@ -27,11 +29,11 @@ impl Replica {
         })
     }
 
-    pub fn facts(&self) -> ReplicaFacts {
+    pub fn facts(&self) -> BackendFacts {
         let config = self.engine.config();
-        ReplicaFacts {
+        BackendFacts {
             engine: config.engine,
-            kv_tokens: config.pool_tokens(),
+            kv_tokens: config.kv_capacity_tokens(),
             block_size: config.block_size,
             context: config.context(),
             max_running: (config.engine == EngineKind::Sglang).then_some(config.max_running),
@@ -61,7 +63,7 @@ impl Replica {
         let (reply, max_tokens) = request.output();
         let submitted = self.engine.config().adapter_for(model).and_then(|adapter| {
             let max_tokens = Some(max_tokens);
-            self.engine.submit(&Job {
+            self.engine.submit(&Submission {
                 id,
                 prompt,
                 adapter,

@@ -15,7 +15,7 @@ const RING: BlockId = 0;
 #[derive(Clone, Copy)]
 struct Block {
     hash: BlockHash,
-    holders: u32,
+    ref_count: u32,
     previous: BlockId,
     next: BlockId,
 }
@@ -24,11 +24,11 @@ struct Block {
 pub(super) struct Hit {
     pub blocks: u32,
     /// Those that nobody holds: they count as free until the hit is claimed.
-    pub unheld: u32,
+    pub unreferenced: u32,
 }
 
 /// Blocks that nobody holds form one list, in the order in which they will be reused.
-pub(super) struct Pool {
+pub(super) struct KvCache {
     blocks: Vec<Block>,
     cached: HashMap<BlockHash, BlockId>,
     free: u32,
@@ -36,11 +36,15 @@ pub(super) struct Pool {
     last_hit: Vec<BlockId>,
 }
 
-impl Pool {
+impl KvCache {
     pub fn new(size: u32) -> Self {
         let nodes = size + 1;
-        let link =
-            |id| Block { hash: UNHASHED, holders: 0, previous: (id + size) % nodes, next: (id + 1) % nodes };
+        let link = |id| Block {
+            hash: UNHASHED,
+            ref_count: 0,
+            previous: (id + size) % nodes,
+            next: (id + 1) % nodes,
+        };
         Self {
             blocks: (0..nodes).map(link).collect(),
             cached: HashMap::new(),
@@ -64,62 +68,63 @@ impl Pool {
     pub fn look_up(&mut self, hashes: &[BlockHash]) -> Hit {
         self.last_hit.clear();
         self.last_hit.extend(hashes.iter().map_while(|hash| self.cached.get(hash)));
-        let unheld = self.last_hit.iter().filter(|&&id| self.blocks[id as usize].holders == 0).count();
-        Hit { blocks: self.last_hit.len() as u32, unheld: unheld as u32 }
+        let unreferenced =
+            self.last_hit.iter().filter(|&&id| self.blocks[id as usize].ref_count == 0).count();
+        Hit { blocks: self.last_hit.len() as u32, unreferenced: unreferenced as u32 }
     }
 
-    /// Starts an empty `table` with the blocks that the latest [`Pool::look_up`] found.
-    pub fn claim_hit(&mut self, table: &mut Vec<BlockId>) {
-        table.extend_from_slice(&self.last_hit);
-        table.iter().for_each(|&id| self.hold(id));
+    /// Starts an empty `block_table` with the blocks that the latest [`KvCache::look_up`] found.
+    pub fn claim_hit(&mut self, block_table: &mut Vec<BlockId>) {
+        block_table.extend_from_slice(&self.last_hit);
+        block_table.iter().for_each(|&id| self.add_reference(id));
     }
 
-    /// Extends `table` to `size` blocks, or returns false and leaves it alone.
+    /// Extends `block_table` to `size` blocks, or returns false and leaves it alone.
     #[must_use]
-    pub fn grow(&mut self, table: &mut Vec<BlockId>, size: u32) -> bool {
-        let lacking = size.saturating_sub(table.len() as u32);
+    pub fn grow(&mut self, block_table: &mut Vec<BlockId>, size: u32) -> bool {
+        let lacking = size.saturating_sub(block_table.len() as u32);
         if lacking > self.free {
             return false;
         }
         for _ in 0..lacking {
             let id = self.blocks[RING as usize].next;
-            self.hold(id);
+            self.add_reference(id);
             let hash = std::mem::replace(&mut self.blocks[id as usize].hash, UNHASHED);
             if hash != UNHASHED {
                 self.cached.remove(&hash);
             }
-            table.push(id);
+            block_table.push(id);
         }
         true
     }
 
-    /// Makes a full block hittable. If its twin is cached already, the holder moves to the twin when that is
+    /// Makes a full block hittable. If its duplicate is cached already, the holder moves to the duplicate when that is
     /// idle or when `share` is set, and otherwise keeps a private copy.
-    pub fn publish(&mut self, id: &mut BlockId, hash: BlockHash, share: bool) {
+    pub fn publish(&mut self, id: &mut BlockId, hash: BlockHash, deduplicate: bool) {
         match self.cached.entry(hash) {
             Entry::Vacant(entry) => {
                 entry.insert(*id);
                 self.blocks[*id as usize].hash = hash;
             }
             Entry::Occupied(entry) => {
-                let twin = *entry.get();
-                if share || self.blocks[twin as usize].holders == 0 {
-                    self.hold(twin);
-                    self.let_go(std::mem::replace(id, twin));
+                let duplicate = *entry.get();
+                if deduplicate || self.blocks[duplicate as usize].ref_count == 0 {
+                    self.add_reference(duplicate);
+                    self.drop_reference(std::mem::replace(id, duplicate));
                 }
             }
         }
     }
 
-    /// Empties `table`, last block first, so that a sequence's tail is evicted before its head.
-    pub fn release(&mut self, table: &mut Vec<BlockId>) {
-        table.drain(..).rev().for_each(|id| self.let_go(id));
+    /// Empties `block_table`, last block first, so that a sequence's tail is evicted before its head.
+    pub fn release(&mut self, block_table: &mut Vec<BlockId>) {
+        block_table.drain(..).rev().for_each(|id| self.drop_reference(id));
     }
 
-    fn hold(&mut self, id: BlockId) {
-        let Block { hash, holders, previous, next } = self.blocks[id as usize];
-        self.blocks[id as usize].holders += 1;
-        if holders == 0 {
+    fn add_reference(&mut self, id: BlockId) {
+        let Block { hash, ref_count, previous, next } = self.blocks[id as usize];
+        self.blocks[id as usize].ref_count += 1;
+        if ref_count == 0 {
             self.blocks[previous as usize].next = next;
             self.blocks[next as usize].previous = previous;
             self.free -= 1;
@@ -127,11 +132,11 @@ impl Pool {
         }
     }
 
-    fn let_go(&mut self, id: BlockId) {
+    fn drop_reference(&mut self, id: BlockId) {
         let ring = self.blocks[RING as usize];
         let block = &mut self.blocks[id as usize];
-        block.holders -= 1;
-        if block.holders > 0 {
+        block.ref_count -= 1;
+        if block.ref_count > 0 {
             return;
         }
         // A block that nothing can hit is worth nothing, so it is the first to be reused.
