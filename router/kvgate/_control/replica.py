@@ -16,8 +16,8 @@ import httpx
 from kvgate._control.backend_config import Target, backend_configs, rank_names
 from kvgate._control.calibration import calibrate
 from kvgate._core import Gateway
-from kvgate._engines import detect, list_models
 from kvgate._engines.base import COUNT_LIMIT, Adapter, Client, Facts, Reading, UnexpectedReply, explain
+from kvgate._engines.detection import detect, list_models
 
 log = logging.getLogger("kvgate")
 

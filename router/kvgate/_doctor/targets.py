@@ -9,8 +9,8 @@ from typing import Any
 import httpx
 
 from kvgate._doctor.setup import Setup, printable
-from kvgate._engines import detect, list_models
 from kvgate._engines.base import Adapter, Client, Facts, Load, UnexpectedReply, objects, whole
+from kvgate._engines.detection import detect, list_models
 from kvgate._support.errors import UserError
 
 #: An engine in a long prefill answers slowly.

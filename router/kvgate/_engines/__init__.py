@@ -1,36 +1,13 @@
-"""Finds out which engine a server is, and what it can hold."""
+"""What kvgate knows of each engine that it can stand in front of.
 
-import json
-from typing import Any
+Each engine has a subpackage:
 
-from kvgate._engines import llama, sglang, vllm
-from kvgate._engines.base import Adapter, Client, Facts, UnexpectedReply, objects, whole
+- `api.py` asks a running replica what it can hold and how busy it is. The engine's routes and metric
+  names are there.
+- `flags.py` spells its command line in each release, for `plan` and `doctor`. `serve` never loads it.
 
-ADAPTERS = (vllm.ADAPTER, sglang.ADAPTER, llama.ADAPTER)
-MAX_MODELS = 10_000
+What only one command needs is in that command's package, again in one file for each engine: how the engine
+divides GPU memory in `_plan/engines/`, and what it logs in `_doctor/engines/`.
 
-
-async def list_models(client: Client) -> list[dict[str, Any]]:
-    """The model cards, base models first."""
-    cards = objects((await client.json("/v1/models")).get("data"))
-    named = [card for card in cards if isinstance(card.get("id"), str) and _can_repeat(card)][:MAX_MODELS]
-    return sorted(named, key=lambda card: card.get("parent") is not None)
-
-
-async def detect(client: Client, cards: list[dict[str, Any]]) -> tuple[Adapter | None, Facts]:
-    """A proxy may have rewritten the cards, so if they name no known owner each adapter has a try."""
-    card = cards[0] if cards else {}
-    for adapter in [a for a in ADAPTERS if a.owner == card.get("owned_by")] or ADAPTERS:
-        try:
-            return adapter, await adapter.describe(client, cards)
-        except UnexpectedReply:
-            continue
-    return None, Facts(context=whole(card.get("max_model_len")))
-
-
-def _can_repeat(card: dict[str, Any]) -> bool:
-    """Python reads NaN and half a surrogate pair, which the gateway's own replies could not then hold."""
-    try:
-        return bool(json.dumps(card, ensure_ascii=False, allow_nan=False).encode())
-    except ValueError:
-        return False
+To add an engine, write its `api.py` and list it in `detection.py`. The other files are optional.
+"""

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from kvgate._engines.base import MAX_RANKS, Adapter, Client, Cost, Facts, Reading, UnexpectedReply, whole
-from kvgate._engines.hybrids import cost_of
+from kvgate._engines.vllm.hybrids import cost_of
 
 _LOAD = {
     "vllm:num_requests_running": "running",

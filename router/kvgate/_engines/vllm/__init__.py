@@ -1,0 +1,4 @@
+"""vLLM."""
+
+#: What `/admin/backends`, `plan --engine` and doctor's profiles call this engine.
+NAME = "vllm"
