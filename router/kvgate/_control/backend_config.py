@@ -8,7 +8,8 @@ from typing import Any
 import certifi
 
 from kvgate._config.settings import Backend, Settings
-from kvgate._engines.base import COUNT_LIMIT, Cost, Facts
+from kvgate._engines.facts import Cost, Facts
+from kvgate._engines.parsing import COUNT_LIMIT
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def cost_in_force(target: Target, facts: Facts) -> Cost:
 def backend_configs(target: Target, facts: Facts, cards: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """The relay's `BackendConfig` for each rank."""
     cost = cost_in_force(target, facts)
-    pool = facts.kv_tokens and round(facts.kv_tokens * cost.scale) - facts.held_back
+    pool = facts.kv_tokens and round(facts.kv_tokens * cost.scale) - facts.reserved_tokens
     budget = target.kv_tokens or pool
     # A budget set below the pool caps what runs; the engine's cache is still as large as it was.
     memory = max(budget or 0, pool or 0)

@@ -5,7 +5,8 @@
 import json
 
 from kvgate._core import Gateway
-from kvgate._engines.base import Client, whole
+from kvgate._engines.client import Client
+from kvgate._engines.parsing import as_count
 
 _PROSE = (
     "The ferry left a little after seven, when the fog had lifted enough to show the far bank. Most of the "
@@ -43,6 +44,6 @@ _CHATS = [[{"role": ("user", "assistant")[i % 2], "content": "Go on"} for i in r
 async def calibrate(client: Client, gateway: Gateway, model: str) -> None:
     for prompt in [{"prompt": text} for text in _TEXTS] + [{"messages": chat} for chat in _CHATS]:
         body = json.dumps({"model": model} | prompt).encode()
-        tokens = whole((await client.json("/tokenize", body)).get("count"))
+        tokens = as_count((await client.json("/tokenize", body)).get("count"))
         if tokens is not None and tokens < 2**32:
             gateway.calibrate(body, "messages" in prompt, tokens)

@@ -16,8 +16,13 @@ import httpx
 from kvgate._control.backend_config import Target, backend_configs, rank_names
 from kvgate._control.calibration import calibrate
 from kvgate._core import Gateway
-from kvgate._engines.base import COUNT_LIMIT, Adapter, Client, Facts, Reading, UnexpectedReply, explain
+from kvgate._engines.client import Client, UnexpectedReply
 from kvgate._engines.detection import detect, list_models
+from kvgate._engines.facts import Facts
+from kvgate._engines.interface import EngineApi
+from kvgate._engines.load import Reading
+from kvgate._engines.parsing import COUNT_LIMIT
+from kvgate._support.connection_errors import explain, is_connection_refused
 
 log = logging.getLogger("kvgate")
 
@@ -44,7 +49,7 @@ class Replica:
         self.looked = asyncio.Event()
         self._gateway = gateway
         self._changed = changed
-        self._adapter: Adapter | None = None
+        self._engine_api: EngineApi | None = None
         self._has_served = False
         self._started: float | None = None
         self._listed_at = 0.0
@@ -89,8 +94,8 @@ class Replica:
             self._fail(str(error))
         except _NO_ANSWER as error:
             if not self._is_merely_busy(error):
-                self._fail(cause := f"no answer: {explain(error)}")
-                if cause.endswith("Connection refused"):
+                self._fail(f"no answer: {explain(error)}")
+                if is_connection_refused(error):
                     self._note_restart()
             else:
                 await self._scrape(client)
@@ -119,17 +124,17 @@ class Replica:
             cards = self.cards if error.status in (408, 429) else []
             if error.status in (401, 403) and self._may_have_changed:
                 log.warning("%s wants a key to say what it serves. Set --backend-api-key.", self.target.url)
-        adapter, facts = self._adapter, self.facts
+        engine_api, facts = self._engine_api, self.facts
         is_other_model = _base(cards) != _base(self.cards)
         if self._may_have_changed or is_other_model or facts.kv_tokens is None:
             found = await detect(client, cards)
             # Metrics that fail for a while must not lift the cap.
             if found[1].kv_tokens or not facts.kv_tokens or is_other_model:
-                adapter, facts = found
+                engine_api, facts = found
         if facts.unusable:
             raise UnexpectedReply(facts.unusable)
         before, is_news = self.configs(), facts != self.facts or is_other_model
-        self._adapter, self.facts, self.cards = adapter, facts, cards
+        self._engine_api, self.facts, self.cards = engine_api, facts, cards
         self._listed_at, self._may_have_changed = time.monotonic(), False
         if self.configs() != before:
             self._changed()
@@ -169,7 +174,7 @@ class Replica:
         log.info(
             "%s: %s engine, %s, %s%s", self.target.url, facts.engine, model or "any model", capacity, ranks
         )
-        if self._adapter is not None and facts.tokenizes and model:
+        if self._engine_api is not None and facts.tokenizes and model:
             with contextlib.suppress(UnexpectedReply, *_NO_ANSWER):
                 async with asyncio.timeout(ANSWER_SECONDS):
                     await calibrate(client, self._gateway, model)
@@ -177,10 +182,10 @@ class Replica:
     async def _scrape(self, client: Client) -> None:
         """A failure here changes nothing but what is known: the ledger carries on alone."""
         reading = Reading()
-        if self._adapter is not None:
+        if self._engine_api is not None:
             with contextlib.suppress(UnexpectedReply, *_NO_ANSWER):
                 async with asyncio.timeout(2 * ANSWER_SECONDS):
-                    reading = await self._adapter.read(client)
+                    reading = await self._engine_api.read(client)
         self.reading = reading
         if reading.started is not None:
             if self._started is not None and abs(reading.started - self._started) > 1e-3:

@@ -5,7 +5,7 @@ from typing import Any
 
 from kvgate._control.backend_config import cost_in_force
 from kvgate._control.replica import Replica
-from kvgate._engines.base import Load
+from kvgate._engines.load import Load
 
 
 def describe_fleet(snapshot: dict[str, Any], replicas: Iterable[Replica]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import httpx
 from kvgate._discovery.credentials import load_access
 from kvgate._discovery.slices import Slices
 from kvgate._discovery.source import Source, Unavailable, Update
-from kvgate._engines.base import explain
+from kvgate._support.connection_errors import explain
 
 #: The server is asked to end each watch after this long. One that outlasts it is a dead connection, which
 #: would otherwise look just like a quiet Service.

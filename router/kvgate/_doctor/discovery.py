@@ -12,7 +12,8 @@ import httpx
 from kvgate._doctor.findings import Cause, Diagnosis, Finding, Stage
 from kvgate._doctor.setup import Setup, printable
 from kvgate._doctor.targets import ANSWER_SECONDS, NO_ANSWER, Engine, Target, ThroughGateway
-from kvgate._engines.base import Client, UnexpectedReply, objects
+from kvgate._engines.client import Client, UnexpectedReply
+from kvgate._engines.parsing import as_objects
 from kvgate._support.errors import UserError
 from kvgate._support.values import normalize_url
 
@@ -104,7 +105,7 @@ async def _backends(http: httpx.AsyncClient) -> tuple[list[dict[str, Any]] | Non
     """A gateway's replicas, or else the status with which it refused to list them."""
     try:
         async with asyncio.timeout(ANSWER_SECONDS):
-            return objects((await Client(http).json("/admin/backends")).get("backends")) or None, None
+            return as_objects((await Client(http).json("/admin/backends")).get("backends")) or None, None
     except UnexpectedReply as error:
         return None, error.status if error.status in (401, 403) else None
 

@@ -95,7 +95,7 @@ def _failure(outcome: Outcome, target: Target) -> Finding:
 def _room(batch: Batch, target: Target) -> int | None:
     """How many such requests the pool holds."""
     pool = target.facts.kv_tokens
-    return (pool - target.facts.held_back) // (batch.prompt + batch.output) if pool else None
+    return (pool - target.facts.reserved_tokens) // (batch.prompt + batch.output) if pool else None
 
 
 def _pressure(outcome: Outcome, target: Target) -> Finding | None:

@@ -9,7 +9,8 @@ from typing import Any
 import httpx
 
 from kvgate._doctor.findings import Stage
-from kvgate._engines.base import REPLY_LIMIT, whole
+from kvgate._engines.client import MAX_REPLY_BYTES
+from kvgate._engines.parsing import as_count
 
 #: Assumed of a server that does not tell its context.
 FALLBACK_CONTEXT = 2048
@@ -82,7 +83,7 @@ async def send(http: httpx.AsyncClient, body: dict[str, Any], reply: Reply) -> N
             pending, size = b"", 0
             async for chunk in response.aiter_bytes():
                 pending, size = pending + chunk, size + len(chunk)
-                if size > REPLY_LIMIT:
+                if size > MAX_REPLY_BYTES:
                     break
                 if response.is_success:
                     *lines, pending = pending.split(b"\n")
@@ -102,8 +103,8 @@ def _read_event(line: bytes, reply: Reply) -> None:
     if event.get("error"):
         reply.error = _message(event) or "the stream held an error"
     if isinstance(usage := event.get("usage"), dict):
-        reply.prompt_tokens = whole(usage.get("prompt_tokens"))
-        reply.output_tokens = whole(usage.get("completion_tokens"))
+        reply.prompt_tokens = as_count(usage.get("prompt_tokens"))
+        reply.output_tokens = as_count(usage.get("completion_tokens"))
     choices = event.get("choices")
     if isinstance(choices, list) and choices and isinstance(choices[0], dict):
         now, reason = time.monotonic(), choices[0].get("finish_reason")

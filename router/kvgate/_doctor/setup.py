@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvgate._engines.base import whole
+from kvgate._engines.parsing import as_count
 from kvgate._plan.engine import Version, parse_version
 
 #: Settings that fix the pool's size whatever the memory fraction, from the one that outranks the others.
@@ -34,28 +34,28 @@ def _off(value: Any) -> bool | None:
 
 # Only these are ever read: an engine's settings also hold its API keys.
 _SETTINGS: dict[str, tuple[str, Callable[[Any], object]]] = {
-    "max_model_len": ("context", whole),
-    "max_seq_len": ("context", whole),
-    "context_length": ("context", whole),
-    "context_len": ("context", whole),
+    "max_model_len": ("context", as_count),
+    "max_seq_len": ("context", as_count),
+    "context_length": ("context", as_count),
+    "context_len": ("context", as_count),
     "gpu_memory_utilization": ("memory_fraction", _fraction),
     "mem_fraction_static": ("memory_fraction", _fraction),
-    "max_num_seqs": ("max_running", whole),
-    "max_running_requests": ("max_running", whole),
-    "max_num_batched_tokens": ("prefill_chunk", whole),
-    "chunked_prefill_size": ("prefill_chunk", whole),
+    "max_num_seqs": ("max_running", as_count),
+    "max_running_requests": ("max_running", as_count),
+    "max_num_batched_tokens": ("prefill_chunk", as_count),
+    "chunked_prefill_size": ("prefill_chunk", as_count),
     "kv_cache_dtype": ("kv_cache_dtype", _name),
     "cache_dtype": ("kv_cache_dtype", _name),
     "quantization": ("quantization", _name),
-    "tensor_parallel_size": ("tensor_parallel", whole),
-    "tp_size": ("tensor_parallel", whole),
+    "tensor_parallel_size": ("tensor_parallel", as_count),
+    "tp_size": ("tensor_parallel", as_count),
     "enable_prefix_caching": ("prefix_caching", _on),
     "disable_radix_cache": ("prefix_caching", _off),
     "enforce_eager": ("cuda_graphs", _off),
     "disable_cuda_graph": ("cuda_graphs", _off),
     "disable_decode_cuda_graph": ("cuda_graphs", lambda value: False if _on(value) else None),
-    "cuda_graph_max_bs": ("graph_batch", whole),
-    "cuda_graph_max_bs_decode": ("graph_batch", whole),
+    "cuda_graph_max_bs": ("graph_batch", as_count),
+    "cuda_graph_max_bs_decode": ("graph_batch", as_count),
 }
 
 
@@ -96,7 +96,7 @@ class Setup:
         for name in ("model_tag", "model_path", "model"):
             self.model = self.model or _name(values.get(name))
         self.version = self.version or _name(values.get("version"))
-        self.pool_caps |= {name: cap for name in POOL_CAPS if (cap := whole(values.get(name)))}
+        self.pool_caps |= {name: cap for name in POOL_CAPS if (cap := as_count(values.get(name)))}
 
     def settings(self) -> dict[str, Any]:
         """What is known, under the names that profiles keep."""

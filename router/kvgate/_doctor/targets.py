@@ -9,8 +9,12 @@ from typing import Any
 import httpx
 
 from kvgate._doctor.setup import Setup, printable
-from kvgate._engines.base import Adapter, Client, Facts, Load, UnexpectedReply, objects, whole
+from kvgate._engines.client import Client, UnexpectedReply
 from kvgate._engines.detection import detect, list_models
+from kvgate._engines.facts import Facts
+from kvgate._engines.interface import EngineApi
+from kvgate._engines.load import Load
+from kvgate._engines.parsing import as_count, as_objects
 from kvgate._support.errors import UserError
 
 #: An engine in a long prefill answers slowly.
@@ -57,7 +61,7 @@ class Target(ABC):
 
 
 class Engine(Target):
-    adapter: Adapter | None = None
+    engine_api: EngineApi | None = None
 
     @classmethod
     async def at(cls, url: str, http: httpx.AsyncClient) -> "Engine":
@@ -67,13 +71,13 @@ class Engine(Target):
             cards = await list_models(client)
             if not cards:
                 raise UserError(f"{url} lists no model at /v1/models.")
-            adapter, facts = await detect(client, cards)
+            engine_api, facts = await detect(client, cards)
             setup = Setup(facts.engine, model=printable(cards[0]["id"]), kv_tokens=facts.kv_tokens)
             await _learn_settings(client, setup)
-        setup.context = whole(cards[0].get("max_model_len")) or setup.context or facts.context
+        setup.context = as_count(cards[0].get("max_model_len")) or setup.context or facts.context
         setup.max_running = facts.max_running or setup.max_running
         engine = cls(url, http, cards[0]["id"], facts, setup)
-        engine.adapter = adapter
+        engine.engine_api = engine_api
         if len(facts.ranks) > 1:
             # Each rank has its own pool, and load that is spread over them would test none.
             http.headers["x-data-parallel-rank"] = str(facts.ranks[0])
@@ -83,9 +87,9 @@ class Engine(Target):
         return engine
 
     async def _load(self) -> Load:
-        if self.adapter is None:
+        if self.engine_api is None:
             return Load()
-        return (await self.adapter.read(self._client)).loads.get(self.facts.ranks[0], Load())
+        return (await self.engine_api.read(self._client)).loads.get(self.facts.ranks[0], Load())
 
     async def _has_died(self) -> bool:
         await self._client.fetch(self.facts.probe_path)
@@ -103,7 +107,7 @@ async def _learn_settings(client: Client, setup: Setup) -> None:
         info = await document("/server_info") or await document("/get_server_info")
         setup.learn(info)
         graphs = _section(_section(info, "cuda_graph_config"), "decode")
-        setup.graph_batch = whole(graphs.get("max_bs")) or setup.graph_batch
+        setup.graph_batch = as_count(graphs.get("max_bs")) or setup.graph_batch
         setup.cuda_graphs = False if graphs.get("backend") == "disabled" else setup.cuda_graphs
     elif setup.engine == "vllm":
         setup.learn(await document("/version"))
@@ -128,8 +132,8 @@ class ThroughGateway(Target):
     lag = 1.5
 
     def __init__(self, url: str, http: httpx.AsyncClient, model: str, rows: list[dict[str, Any]]) -> None:
-        contexts = [whole(row.get("context_tokens")) for row in rows]
-        pools = [whole(row.get("kv_capacity_tokens")) or 0 for row in rows]
+        contexts = [as_count(row.get("context_tokens")) for row in rows]
+        pools = [as_count(row.get("kv_capacity_tokens")) or 0 for row in rows]
         context = min(filter(None, contexts), default=None)
         engines = {printable(str(row.get("engine"))) for row in rows}
         setup = Setup(
@@ -141,14 +145,14 @@ class ThroughGateway(Target):
         self._names = [row.get("name") for row in rows]
 
     async def _rows(self) -> list[dict[str, Any]]:
-        rows = objects((await self._client.json("/admin/backends")).get("backends"))
+        rows = as_objects((await self._client.json("/admin/backends")).get("backends"))
         return [row for row in rows if row.get("name") in self._names]
 
     async def _load(self) -> Load:
         rows = await self._rows()
 
         def total(name: str) -> int | None:
-            counts = [count for row in rows if (count := whole(row.get(f"engine_{name}"), 0)) is not None]
+            counts = [count for row in rows if (count := as_count(row.get(f"engine_{name}"), 0)) is not None]
             return sum(counts) if counts else None
 
         usages = [usage for row in rows if isinstance(usage := row.get("engine_kv_usage"), int | float)]

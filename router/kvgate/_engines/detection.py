@@ -1,38 +1,43 @@
-"""Finds out which engine a server is, and what it can hold."""
+"""Finds out which models a replica serves, and which engine it is."""
 
 import json
-from typing import Any
 
-from kvgate._engines.base import Adapter, Client, Facts, UnexpectedReply, objects, whole
-from kvgate._engines.llama import api as llama
-from kvgate._engines.sglang import api as sglang
-from kvgate._engines.vllm import api as vllm
+from kvgate._engines.client import Client, UnexpectedReply
+from kvgate._engines.facts import Facts
+from kvgate._engines.interface import EngineApi, ModelCard
+from kvgate._engines.llama.api import LLAMA_API
+from kvgate._engines.parsing import as_count, as_objects
+from kvgate._engines.sglang.api import SGLANG_API
+from kvgate._engines.vllm.api import VLLM_API
 
-ADAPTERS = (vllm.ADAPTER, sglang.ADAPTER, llama.ADAPTER)
-MAX_MODELS = 10_000
-
-
-async def list_models(client: Client) -> list[dict[str, Any]]:
-    """The model cards, base models first."""
-    cards = objects((await client.json("/v1/models")).get("data"))
-    named = [card for card in cards if isinstance(card.get("id"), str) and _can_repeat(card)][:MAX_MODELS]
-    return sorted(named, key=lambda card: card.get("parent") is not None)
+_APIS = (VLLM_API, SGLANG_API, LLAMA_API)
+_MAX_MODELS = 10_000
 
 
-async def detect(client: Client, cards: list[dict[str, Any]]) -> tuple[Adapter | None, Facts]:
-    """A proxy may have rewritten the cards, so if they name no known owner each adapter has a try."""
-    card = cards[0] if cards else {}
-    for adapter in [a for a in ADAPTERS if a.owner == card.get("owned_by")] or ADAPTERS:
+async def list_models(client: Client) -> list[ModelCard]:
+    """The replica's model cards, with base models before LoRA adapters."""
+    listed = as_objects((await client.json("/v1/models")).get("data"))
+    usable = [card for card in listed if isinstance(card.get("id"), str) and _is_strict_json(card)]
+    return sorted(usable[:_MAX_MODELS], key=lambda card: card.get("parent") is not None)
+
+
+async def detect(client: Client, model_cards: list[ModelCard]) -> tuple[EngineApi | None, Facts]:
+    """The replica's engine, or `None` if it is not one that kvgate knows, and its fixed properties."""
+    base_model = model_cards[0] if model_cards else {}
+    named = [api for api in _APIS if api.owner == base_model.get("owned_by")]
+    # A proxy may have rewritten the model cards, so if they name no known engine, each one is tried.
+    for api in named or _APIS:
         try:
-            return adapter, await adapter.describe(client, cards)
+            return api, await api.describe(client, model_cards)
         except UnexpectedReply:
             continue
-    return None, Facts(context=whole(card.get("max_model_len")))
+    return None, Facts(context=as_count(base_model.get("max_model_len")))
 
 
-def _can_repeat(card: dict[str, Any]) -> bool:
-    """Python reads NaN and half a surrogate pair, which the gateway's own replies could not then hold."""
+def _is_strict_json(card: ModelCard) -> bool:
+    """Python's parser accepts NaN and unpaired surrogates, which would break the gateway's `/v1/models`."""
     try:
-        return bool(json.dumps(card, ensure_ascii=False, allow_nan=False).encode())
+        json.dumps(card, ensure_ascii=False, allow_nan=False).encode()
     except ValueError:
         return False
+    return True

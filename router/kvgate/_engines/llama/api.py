@@ -1,34 +1,40 @@
-"""llama-server, which fails every running request when its pool runs out."""
+"""llama-server's HTTP API.
 
-from typing import Any
+This engine does not preempt: when its KV cache runs out, it fails every running request.
+"""
 
-from kvgate._engines.base import Adapter, Client, Facts, Reading, UnexpectedReply, whole
+from kvgate._engines.client import Client, UnexpectedReply
+from kvgate._engines.facts import AbortLag, Facts
+from kvgate._engines.interface import EngineApi, ModelCard
+from kvgate._engines.llama import NAME
+from kvgate._engines.load import Reading
+from kvgate._engines.parsing import as_count, as_object
 
 
-async def describe(client: Client, cards: list[dict[str, Any]]) -> Facts:
+async def describe(client: Client, model_cards: list[ModelCard]) -> Facts:
     props = await client.json("/props")
-    defaults = props.get("default_generation_settings")
-    context = whole(defaults.get("n_ctx")) if isinstance(defaults, dict) else None
+    context = as_count(as_object(props.get("default_generation_settings")).get("n_ctx"))
     if context is None:
         raise UnexpectedReply("/props has no n_ctx")
     return Facts(
-        "llama-server",
-        # Its slots may share one pool of this size or have one each, and it does not say which.
+        NAME,
+        # Its slots either use one KV cache of this size together, or have one each. It does not say which,
+        # so the smaller capacity is assumed.
         kv_tokens=context,
         kv_source="n_ctx",
         block=1,
         shares_prefixes=False,
         context=context,
         max_prompt=context - 1,
-        max_running=whole(props.get("total_slots")),
-        abort_lag=(0.1, 2.0),
+        max_running=as_count(props.get("total_slots")),
+        abort_lag=AbortLag(streamed_seconds=0.1, unstreamed_seconds=2.0),
         tokenizes=False,
     )
 
 
 async def read(client: Client) -> Reading:
-    # It reports no KV use, a scrape waits for prefill, and being polled delays its aborts.
+    """It is not scraped: it reports no KV use, a scrape waits for prefill, and polling delays its aborts."""
     return Reading()
 
 
-ADAPTER = Adapter("llamacpp", describe, read)
+LLAMA_API = EngineApi(owner="llamacpp", describe=describe, read=read)

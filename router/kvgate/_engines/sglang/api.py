@@ -1,105 +1,145 @@
-"""SGLang, which tells its capacity and load with no flag, and its counters with `--enable-metrics`."""
+"""SGLang's HTTP API.
+
+Its capacity is in `/server_info` and its load in `/v1/loads`, neither of which needs a flag. Its counters
+are in `/metrics`, which needs `--enable-metrics`.
+"""
 
 from typing import Any
 
-from kvgate._engines.base import (
-    MAX_RANKS,
-    Adapter,
-    Client,
-    Facts,
-    Load,
-    Reading,
-    UnexpectedReply,
-    objects,
-    whole,
-)
+from prometheus_client.samples import Sample
 
+from kvgate._engines.client import Client, UnexpectedReply
+from kvgate._engines.facts import MAX_DATA_PARALLEL_RANKS, AbortLag, Facts
+from kvgate._engines.interface import EngineApi, ModelCard
+from kvgate._engines.load import Load, Reading, rank_number
+from kvgate._engines.parsing import as_count, as_objects
+from kvgate._engines.sglang import NAME
+
+_RUNNING_METRIC = "sglang:num_running_reqs"
+#: Each metric, and the field of `Load` that it fills.
 _COUNTERS = {
     "sglang:num_retracted_requests_total": "preemptions",
     "sglang:generation_tokens_total": "generated_tokens",
     "sglang:prompt_tokens_total": "prompt_tokens",
     "sglang:cached_tokens_total": "cached_tokens",
 }
+#: Read only from releases that have no `/v1/loads`.
 _GAUGES = {
-    "sglang:num_running_reqs": "running",
+    _RUNNING_METRIC: "running",
     "sglang:num_queue_reqs": "waiting",
     "sglang:token_usage": "kv_usage",
 }
+_DEFAULT_COMPLETION_TOKENS = 16
+#: SGLang sets `max_req_input_len` this far below the context length.
+_PROMPT_LIMIT_MARGIN_TOKENS = 6
 
 
-async def describe(client: Client, cards: list[dict[str, Any]]) -> Facts:
+async def fetch_server_info(client: Client) -> dict[str, Any]:
+    """The replica's launch settings, and the capacities that it derived from them."""
     try:
-        info = await client.json("/server_info")
+        return await client.json("/server_info")
     except UnexpectedReply as error:
         if error.status != 404:
             raise
-        info = await client.json("/get_server_info")
-    tokens = whole(info.get("max_total_num_tokens"))
-    if tokens is None:
+    # The route's name in older releases.
+    return await client.json("/get_server_info")
+
+
+async def describe(client: Client, model_cards: list[ModelCard]) -> Facts:
+    info = await fetch_server_info(client)
+    kv_tokens = as_count(info.get("max_total_num_tokens"))
+    if kv_tokens is None:
         raise UnexpectedReply("/server_info has no max_total_num_tokens")
-    ranks = min(whole(info.get("dp_size")) or 1, MAX_RANKS)
-    # The top-level `max_running_requests` only echoes the flag, which is for all ranks together.
-    limits = [
-        whole(state.get("effective_max_running_requests_per_dp"))
-        for state in objects(info.get("internal_states"))
-    ]
-    max_running = min(filter(None, limits), default=(whole(info.get("max_running_requests")) or 0) // ranks)
-    caches = not info.get("disable_radix_cache")
-    host_cache = (whole(info.get("hicache_ratio")) or 1) if info.get("enable_hierarchical_cache") else 1
-    max_prompt = whole(info.get("max_req_input_len"))
-    role = info.get("disaggregation_mode")
-    split = f"it is a {role}-only worker, and each replica must do both prefill and decode"
+    ranks = min(as_count(info.get("dp_size")) or 1, MAX_DATA_PARALLEL_RANKS)
+    caches_prefixes = not info.get("disable_radix_cache")
+    cache_ratio = (as_count(info.get("hicache_ratio")) or 1) if info.get("enable_hierarchical_cache") else 1
+    max_prompt = as_count(info.get("max_req_input_len"))
     return Facts(
-        "sglang",
+        NAME,
         ranks=tuple(range(ranks)),
-        kv_tokens=tokens,
+        kv_tokens=kv_tokens,
         kv_source="max_total_num_tokens",
-        block=whole(info.get("page_size")) or 1,
-        cache_ratio=host_cache if caches else 0,
-        shares_prefixes=caches,
-        context=whole(info.get("max_req_len")) or (max_prompt and max_prompt + 6),
+        block=as_count(info.get("page_size")) or 1,
+        cache_ratio=cache_ratio if caches_prefixes else 0,
+        shares_prefixes=caches_prefixes,
+        context=as_count(info.get("max_req_len"))
+        or (max_prompt and max_prompt + _PROMPT_LIMIT_MARGIN_TOKENS),
         max_prompt=None if info.get("allow_auto_truncate") else max_prompt,
-        max_running=max_running or None,
-        completion_tokens=16,
-        abort_lag=(0.2, 4.0),
+        max_running=_max_running_per_rank(info, ranks),
+        completion_tokens=_DEFAULT_COMPLETION_TOKENS,
+        abort_lag=AbortLag(streamed_seconds=0.2, unstreamed_seconds=4.0),
         # Its `/health` generates a token, and takes a second or more.
         probe_path="/ready",
-        unusable=split if role in ("prefill", "decode") else None,
+        unusable=_why_unusable(info),
     )
 
 
+def _max_running_per_rank(info: dict[str, Any], ranks: int) -> int | None:
+    effective = [
+        as_count(state.get("effective_max_running_requests_per_dp"))
+        for state in as_objects(info.get("internal_states"))
+    ]
+    # The top-level `max_running_requests` only echoes the flag, which is for all ranks together.
+    from_flag = (as_count(info.get("max_running_requests")) or 0) // ranks
+    return min(filter(None, effective), default=from_flag) or None
+
+
+def _why_unusable(info: dict[str, Any]) -> str | None:
+    role = info.get("disaggregation_mode")
+    if role in ("prefill", "decode"):
+        return f"it is a {role}-only worker, and each replica must do both prefill and decode"
+    return None
+
+
 async def read(client: Client) -> Reading:
-    reading = Reading()
-    try:
-        document = await client.json("/v1/loads")
-    except UnexpectedReply:
-        document = {}
-    reading.started = whole(document.get("process_start_time"))
-    for entry in objects(document.get("loads"))[:MAX_RANKS]:
-        used, total = whole(entry.get("num_used_tokens"), 0), whole(entry.get("max_total_num_tokens"))
-        # On a hybrid model this is the fullest of its pools.
-        fullest = entry.get("token_usage")
-        shares = [used / total] if total and used is not None else []
-        shares += [fullest] if isinstance(fullest, float) and 0 <= fullest <= 1 else []
-        reading.loads[whole(entry.get("dp_rank"), 0) or 0] = Load(
-            running=whole(entry.get("num_running_reqs"), 0),
-            waiting=whole(entry.get("num_waiting_reqs"), 0),
-            kv_usage=max(shares, default=None),
-        )
+    reading = await _read_loads_route(client)
     fields = _COUNTERS if reading.loads else _COUNTERS | _GAUGES
     try:
-        samples = await client.metrics("sglang:num_running_reqs", *fields)
+        # The gauge of running requests is there whenever metrics are on, so it shows whether they are.
+        samples = await client.metrics(_RUNNING_METRIC, *fields)
     except UnexpectedReply:
         return reading
-    # Each tensor- and pipeline-parallel rank may repeat its scheduler's figures.
-    firsts = [s for s in samples if s.labels.get("tp_rank", "0") == "0" == s.labels.get("pp_rank", "0")]
-    reading.add(firsts, fields, "dp_rank")
-    for load in reading.loads.values() if samples else ():
-        # These counters are absent until they first rise.
-        load.preemptions = load.preemptions or 0
-        if load.prompt_tokens is not None:
-            load.cached_tokens = load.cached_tokens or 0
+    reading.add_samples(filter(_is_from_first_gpu, samples), fields, rank_label="dp_rank")
+    if samples:
+        for load in reading.loads.values():
+            # SGLang exports these counters only once they have risen, so a missing one is zero.
+            load.preemptions = load.preemptions or 0
+            if load.prompt_tokens is not None:
+                load.cached_tokens = load.cached_tokens or 0
     return reading
 
 
-ADAPTER = Adapter("sglang", describe, read)
+async def _read_loads_route(client: Client) -> Reading:
+    try:
+        document = await client.json("/v1/loads")
+    except UnexpectedReply:
+        return Reading()
+    reading = Reading(started=as_count(document.get("process_start_time")))
+    for entry in as_objects(document.get("loads"))[:MAX_DATA_PARALLEL_RANKS]:
+        reading.loads[rank_number(entry.get("dp_rank"))] = Load(
+            running=as_count(entry.get("num_running_reqs"), minimum=0),
+            waiting=as_count(entry.get("num_waiting_reqs"), minimum=0),
+            kv_usage=_kv_usage(entry),
+        )
+    return reading
+
+
+def _kv_usage(entry: dict[str, Any]) -> float | None:
+    fractions = []
+    used_tokens = as_count(entry.get("num_used_tokens"), minimum=0)
+    total_tokens = as_count(entry.get("max_total_num_tokens"))
+    if total_tokens and used_tokens is not None:
+        fractions.append(used_tokens / total_tokens)
+    # A hybrid model has several KV pools and state pools. This figure is for the fullest of them.
+    fullest = entry.get("token_usage")
+    if isinstance(fullest, float) and 0 <= fullest <= 1:
+        fractions.append(fullest)
+    return max(fractions, default=None)
+
+
+def _is_from_first_gpu(sample: Sample) -> bool:
+    """Every tensor- and pipeline-parallel rank may repeat its scheduler's figures, which must count once."""
+    return sample.labels.get("tp_rank", "0") == "0" and sample.labels.get("pp_rank", "0") == "0"
+
+
+SGLANG_API = EngineApi(owner="sglang", describe=describe, read=read)

@@ -1,13 +1,23 @@
-"""vLLM, which tells all through `/metrics` and `/v1/models`."""
+"""vLLM's HTTP API. Its context length is in `/v1/models`, and its capacity and load are in `/metrics`."""
 
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
-from kvgate._engines.base import MAX_RANKS, Adapter, Client, Cost, Facts, Reading, UnexpectedReply, whole
-from kvgate._engines.vllm.hybrids import cost_of
+from kvgate._engines.client import Client, UnexpectedReply
+from kvgate._engines.facts import DEFAULT_BLOCK_TOKENS, MAX_DATA_PARALLEL_RANKS, Cost, Facts
+from kvgate._engines.interface import EngineApi, ModelCard
+from kvgate._engines.load import Reading, rank_number
+from kvgate._engines.parsing import as_count
+from kvgate._engines.vllm import NAME
+from kvgate._engines.vllm.hybrids import hybrid_cost
 
-_LOAD = {
-    "vllm:num_requests_running": "running",
+#: Its labels hold the settings and the size of the KV cache.
+CACHE_CONFIG_METRIC = "vllm:cache_config_info"
+_RUNNING_METRIC = "vllm:num_requests_running"
+_START_TIME_METRIC = "process_start_time_seconds"
+#: Each metric, and the field of `Load` that it fills.
+_LOAD_METRICS = {
+    _RUNNING_METRIC: "running",
     "vllm:num_requests_waiting": "waiting",
     "vllm:kv_cache_usage_perc": "kv_usage",
     "vllm:num_preemptions_total": "preemptions",
@@ -15,63 +25,89 @@ _LOAD = {
     "vllm:prefix_cache_queries_total": "prompt_tokens",
     "vllm:prefix_cache_hits_total": "cached_tokens",
 }
+#: The name of the KV usage metric up to 0.11. Some releases export it under both names.
+_OLD_USAGE_METRIC = {"vllm:gpu_cache_usage_perc": "kv_usage"}
+#: The label that holds a sample's data-parallel rank.
+_RANK_LABEL = "engine"
+#: The label of `CACHE_CONFIG_METRIC` that states the capacity, from 0.24.
+_STATED_CAPACITY = "kv_cache_size_tokens"
+_OWNER = "vllm"
+_DEFAULT_COMPLETION_TOKENS = 16
 
 
-async def describe(client: Client, cards: list[dict[str, Any]]) -> Facts:
-    context = whole(cards[0].get("max_model_len")) if cards else None
-    facts = Facts("vllm", context=context, max_prompt=context and context - 1, completion_tokens=16)
+async def describe(client: Client, model_cards: list[ModelCard]) -> Facts:
+    base_model = model_cards[0] if model_cards else {}
     try:
-        samples = await client.metrics("vllm:cache_config_info", "vllm:num_requests_running")
+        samples = await client.metrics(CACHE_CONFIG_METRIC, _RUNNING_METRIC)
     except UnexpectedReply:
         samples = []
-    if not samples and not (cards and cards[0].get("owned_by") == "vllm"):
+    if not samples and base_model.get("owned_by") != _OWNER:
         raise UnexpectedReply("/metrics has nothing of vLLM's")
-    ranks = sorted({whole(sample.labels.get("engine"), 0) or 0 for sample in samples} or {0})[:MAX_RANKS]
-    cache = next((sample.labels for sample in samples if sample.name == "vllm:cache_config_info"), {})
-    block, blocks = whole(cache.get("block_size")), whole(cache.get("num_gpu_blocks"))
-    tokens, source = whole(cache.get("kv_cache_size_tokens")), "kv_cache_size_tokens"
-    if tokens is None and block and blocks:
-        # Every rank's line has the sum of all ranks' blocks.
-        tokens, source = blocks // len(ranks) * block, "num_gpu_blocks"
-    block = block or 16
-    # A model with no KV cache, such as an encoder, reports a token block.
-    if tokens is None or tokens <= block:
-        tokens, source = None, "unknown"
-    cost = None
-    if (
-        tokens
-        and blocks
-        and context
-        and source == "kv_cache_size_tokens"
-        and "kv_cache_max_concurrency" in cache
-    ):
-        # That figure is the full-length requests that fit, times the context.
-        pool = blocks // len(ranks)
-        has_states = whole(cache.get("mamba_block_size")) is not None
-        cost = cost_of(max(round(pool * context / tokens), 1), context, block, has_states)
-        cost = cost and replace(cost, scale=pool * block / tokens)
-    caches = cache.get("enable_prefix_caching") != "False"
-    return replace(
-        facts,
-        ranks=tuple(ranks),
-        kv_tokens=tokens,
-        kv_source=source,
-        held_back=block,
-        block=block,
-        cost=cost or Cost(),
-        cache_ratio=float(caches),
-        shares_prefixes=caches,
+
+    rank_numbers = {rank_number(sample.labels.get(_RANK_LABEL)) for sample in samples} or {0}
+    ranks = tuple(sorted(rank_numbers)[:MAX_DATA_PARALLEL_RANKS])
+    cache_config = next((sample.labels for sample in samples if sample.name == CACHE_CONFIG_METRIC), {})
+    block_tokens = as_count(cache_config.get("block_size")) or DEFAULT_BLOCK_TOKENS
+    kv_tokens, kv_source = _capacity(cache_config, len(ranks))
+    # A model with no KV cache, such as an encoder, still reports one block.
+    if kv_tokens is None or kv_tokens <= block_tokens:
+        kv_tokens, kv_source = None, "unknown"
+    context = as_count(base_model.get("max_model_len"))
+    caches_prefixes = cache_config.get("enable_prefix_caching") != "False"
+    facts = Facts(
+        NAME,
+        ranks=ranks,
+        kv_tokens=kv_tokens,
+        kv_source=kv_source,
+        # vLLM sets one block aside as a placeholder, which it never gives to a request.
+        reserved_tokens=block_tokens,
+        block=block_tokens,
+        cache_ratio=float(caches_prefixes),
+        shares_prefixes=caches_prefixes,
+        context=context,
+        max_prompt=context and context - 1,
+        completion_tokens=_DEFAULT_COMPLETION_TOKENS,
     )
+    return replace(facts, cost=_cost(cache_config, facts))
+
+
+def _capacity(cache_config: Mapping[str, str], ranks: int) -> tuple[int | None, str]:
+    """The KV tokens of one rank, and the label that they were read from."""
+    stated = as_count(cache_config.get(_STATED_CAPACITY))
+    block_tokens = as_count(cache_config.get("block_size"))
+    blocks = _blocks_per_rank(cache_config, ranks)
+    if stated is None and block_tokens and blocks is not None:
+        return blocks * block_tokens, "num_gpu_blocks"
+    return stated, _STATED_CAPACITY
+
+
+def _blocks_per_rank(cache_config: Mapping[str, str], ranks: int) -> int | None:
+    # Each rank's sample holds the sum of all ranks' blocks.
+    total = as_count(cache_config.get("num_gpu_blocks"))
+    return total and total // ranks
+
+
+def _cost(cache_config: Mapping[str, str], facts: Facts) -> Cost:
+    """Releases that export `kv_cache_max_concurrency` show enough to recognise a hybrid model."""
+    blocks = _blocks_per_rank(cache_config, len(facts.ranks))
+    shows_hybrids = facts.kv_source == _STATED_CAPACITY and "kv_cache_max_concurrency" in cache_config
+    if not shows_hybrids or blocks is None or not facts.kv_tokens or not facts.context:
+        return Cost()
+    # The stated capacity is the number of full-length requests that fit, times the context length.
+    full_request_blocks = max(round(blocks * facts.context / facts.kv_tokens), 1)
+    has_states = as_count(cache_config.get("mamba_block_size")) is not None
+    cost = hybrid_cost(full_request_blocks, facts.context, facts.block, has_states)
+    return replace(cost, scale=blocks * facts.block / facts.kv_tokens) if cost else Cost()
 
 
 async def read(client: Client) -> Reading:
-    samples = await client.metrics("process_start_time_seconds", "vllm:gpu_cache_usage_perc", *_LOAD)
-    reading = Reading()
-    reading.add(samples, _LOAD, "engine")
-    # The name up to 0.11. Some releases export both.
+    samples = await client.metrics(_START_TIME_METRIC, *_OLD_USAGE_METRIC, *_LOAD_METRICS)
+    start_times = [sample.value for sample in samples if sample.name == _START_TIME_METRIC]
+    reading = Reading(started=start_times[0] if start_times else None)
+    reading.add_samples(samples, _LOAD_METRICS, _RANK_LABEL)
     if all(load.kv_usage is None for load in reading.loads.values()):
-        reading.add(samples, {"vllm:gpu_cache_usage_perc": "kv_usage"}, "engine")
+        reading.add_samples(samples, _OLD_USAGE_METRIC, _RANK_LABEL)
     return reading
 
 
-ADAPTER = Adapter("vllm", describe, read)
+VLLM_API = EngineApi(owner=_OWNER, describe=describe, read=read)

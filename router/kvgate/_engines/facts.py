@@ -1,0 +1,79 @@
+"""What stays the same while a replica runs: its capacity, its limits and the cost of a request."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+UNKNOWN_ENGINE = "unknown"
+#: Bounds the backends that one replica can add, whatever it reports.
+MAX_DATA_PARALLEL_RANKS = 1024
+#: The size of a KV block where the replica does not report one. It is vLLM's usual size.
+DEFAULT_BLOCK_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class Cost:
+    """How many KV blocks a sequence of `length` tokens takes:
+
+        fixed + windowed * blocks(min(length, window)) + linear * blocks(length)
+
+    The defaults describe plain attention, where memory is proportional to tokens.
+    """
+
+    #: The name that `/admin/backends` and `kvgate status` show.
+    kind: str = "linear"
+    #: Blocks that a sequence takes whatever its length, for the states of recurrent layers.
+    fixed: int = 0
+    #: Groups of sliding-window layers, and their window in tokens.
+    windowed: int = 0
+    window: int = 0
+    #: Groups of full-attention layers.
+    linear: int = 1
+    #: Whether the formula is only an upper bound on the true cost.
+    is_bound: bool = False
+    #: Converts the capacity that the engine states into this formula's unit: the KV cache's blocks times
+    #: the tokens in a block, divided by the stated capacity.
+    scale: float = 1
+
+
+class AbortLag(NamedTuple):
+    """How long an engine goes on with a request after its connection has closed."""
+
+    streamed_seconds: float = 0.1
+    unstreamed_seconds: float = 0.1
+
+
+@dataclass(frozen=True)
+class Facts:
+    """A replica's fixed properties. Capacities are for each data-parallel rank, and `None` is unknown."""
+
+    engine: str = UNKNOWN_ENGINE
+    #: The numbers of its data-parallel ranks.
+    ranks: tuple[int, ...] = (0,)
+    #: The capacity of the KV cache, and the name of the engine's figure that it was read from.
+    kv_tokens: int | None = None
+    kv_source: str = "unknown"
+    #: The part of `kv_tokens` that the engine keeps for itself, and no request can use.
+    reserved_tokens: int = 0
+    #: Tokens in a KV block, the unit in which the engine allocates.
+    block: int = DEFAULT_BLOCK_TOKENS
+    cost: Cost = Cost()
+    #: The size of the prefix cache as a multiple of `kv_tokens`: 0 if prefix caching is off, and more than 1
+    #: if the cache extends into host memory.
+    cache_ratio: float = 1
+    #: Whether running requests with a common prefix use one copy of its KV.
+    shares_prefixes: bool = True
+    #: The most tokens in a request, prompt and output together.
+    context: int | None = None
+    #: The most tokens in a prompt.
+    max_prompt: int | None = None
+    #: The most requests that it runs at once.
+    max_running: int | None = None
+    #: The `max_tokens` that it applies to a `/v1/completions` request that gives none.
+    completion_tokens: int | None = None
+    abort_lag: AbortLag = field(default_factory=AbortLag)
+    #: The route that health probes use.
+    probe_path: str = "/health"
+    #: Whether it has a `/tokenize` route like vLLM's and SGLang's.
+    tokenizes: bool = True
+    #: If the gateway cannot send requests to this replica, the reason, in words for an operator.
+    unusable: str | None = None

@@ -1,0 +1,50 @@
+"""What changes while a replica runs: the result of one scrape."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from prometheus_client.samples import Sample
+
+from kvgate._engines.parsing import as_count
+
+
+@dataclass
+class Load:
+    """One data-parallel rank at one moment. What the engine does not report is `None`."""
+
+    #: Requests in the running batch, and in the engine's own queue.
+    running: int | None = None
+    waiting: int | None = None
+    #: The fraction of the KV cache that running requests use.
+    kv_usage: float | None = None
+    #: The rest are totals since the replica started.
+    preemptions: int | None = None
+    generated_tokens: int | None = None
+    prompt_tokens: int | None = None
+    #: The prompt tokens that hit the prefix cache.
+    cached_tokens: int | None = None
+
+
+@dataclass
+class Reading:
+    """One scrape of a replica."""
+
+    #: When its process started, in Unix seconds. A change means a restart, and so an empty cache.
+    started: float | None = None
+    #: By data-parallel rank.
+    loads: dict[int, Load] = field(default_factory=dict)
+
+    def add_samples(self, samples: Iterable[Sample], fields: Mapping[str, str], rank_label: str) -> None:
+        """Adds each sample to its rank's `Load`. `fields` maps the name of a metric to a field of `Load`."""
+        for sample in samples:
+            name, count = fields.get(sample.name), as_count(sample.value, minimum=0)
+            if name is None or count is None:
+                continue
+            load = self.loads.setdefault(rank_number(sample.labels.get(rank_label)), Load())
+            value = sample.value if name == "kv_usage" else count
+            setattr(load, name, (getattr(load, name) or 0) + value)
+
+
+def rank_number(value: object) -> int:
+    """A replica without data parallelism may name no rank. Its only rank is 0."""
+    return as_count(value, minimum=0) or 0
