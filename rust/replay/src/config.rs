@@ -6,10 +6,13 @@ use std::path::PathBuf;
 use kvgate_sim::{DeltaKind, EngineKind, SimConfig};
 use serde::{Deserialize, Serialize};
 
-use crate::ReplayError;
+use crate::error::ReplayError;
 
 /// The longest run and the longest wait, in seconds: thirty days.
 pub(crate) const MAX_SECONDS: f64 = 30.0 * 86_400.0;
+
+/// The most requests in a run. A run keeps a record of each, so this bounds its memory and every queue in it.
+pub(crate) const MAX_REQUESTS: usize = 5_000_000;
 
 /// A kind of traffic. Each has a fleet, a rate and a duration of its own.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]

@@ -2,7 +2,8 @@
 
 use kvgate_sim::SimConfig;
 
-use crate::{ReplayConfig, ReplayError, Workload};
+use crate::config::{ReplayConfig, Workload};
+use crate::error::ReplayError;
 
 const REPLICAS: usize = 4;
 

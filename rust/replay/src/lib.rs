@@ -3,16 +3,38 @@
 //! A [`ReplayConfig`] fixes the requests and the [`fleet`]. [`run_virtual`] plays them through a [`Router`]
 //! against simulated engines, much faster than real time. [`run_http`] sends the very same requests to a URL.
 //! Both return a [`Report`].
+//!
+//! The modules are in the order of their layers: each imports only from those above it.
 
-mod config;
+// Why a replay gave no report.
 mod error;
+
+// How a caller interrupts a run.
+mod stop;
+
+// What to replay.
+mod config;
+
+// The simulated replicas of each workload.
 mod fleet;
-mod gateway;
-mod http;
-mod report;
+
+// The interface between the virtual clock and a gateway, and round robin as a baseline.
 mod router;
-mod virtual_clock;
+
+// Generates the requests, and their arrival times.
 mod workload;
+
+// Turns each request's outcome into a report.
+mod report;
+
+// The driver that jumps from event to event.
+mod virtual_clock;
+
+// The driver that sends real requests.
+mod http;
+
+// kvgate's scheduler, as a router on the virtual clock.
+mod gateway;
 
 pub use config::{ReplayConfig, Workload};
 pub use error::ReplayError;
@@ -25,6 +47,3 @@ pub use router::{
     StreamChunk,
 };
 pub use virtual_clock::run_virtual;
-
-/// How often a run asks its caller whether to stop.
-const STOP_POLL: std::time::Duration = std::time::Duration::from_millis(100);

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::config::{ReplayConfig, Workload};
 use crate::workload::Request;
-use crate::{ReplayConfig, Workload};
 
 const VERSION: u32 = 1;
 const BUCKET_EDGES: [u32; 3] = [1024, 4096, 16_384];

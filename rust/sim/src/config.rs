@@ -2,7 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Fault, Rejection};
+use crate::fault::Fault;
+use crate::rejection::Rejection;
 
 /// Keeps the block tables of one replica under a gigabyte.
 const MAX_BLOCKS: u64 = 1 << 24;

@@ -1,8 +1,6 @@
-//! The ways in which a replica can run out of GPU memory outside its KV pool, and what it logs as it dies.
+//! The ways in which a replica can run out of GPU memory outside its KV pool.
 
 use serde::{Deserialize, Serialize};
-
-use crate::EngineKind::{self, Sglang, Vllm};
 
 /// What a step may hold under a fault. A lower `prefill_chunk` or `max_running` cures it, as on a GPU.
 const PREFILL_TOKENS: u32 = 1024;
@@ -40,26 +38,5 @@ impl Fault {
             Self::Prefill => batch.prefill_tokens > PREFILL_TOKENS,
             Self::Batch => batch.decoding > SEQUENCES,
         }
-    }
-
-    /// A traceback through the functions that the engine would be in. As there, only they tell the faults apart.
-    pub(crate) fn log(self, engine: EngineKind) -> String {
-        let functions: &[&str] = match (engine, self) {
-            (Vllm, Self::Weights) => &["init_executor", "load_model"],
-            (Vllm, Self::Graphs) => &["compile_or_warm_up_model", "capture_model"],
-            (Vllm, Self::Prefill) => &["run_busy_loop", "execute_model"],
-            (Vllm, Self::Batch) => &["run_busy_loop", "sample_tokens"],
-            (Sglang, Self::Weights) => &["initialize", "load_model"],
-            (Sglang, Self::Graphs) => &["init_cuda_graphs", "capture"],
-            (Sglang, Self::Prefill) => &["run_batch", "forward_extend"],
-            (Sglang, Self::Batch) => &["run_batch", "forward_decode"],
-        };
-        let file = match engine {
-            Vllm => "vllm/v1/worker/gpu_worker.py",
-            Sglang => "sglang/srt/model_executor/model_runner.py",
-        };
-        let mut log = String::from("Traceback (most recent call last):\n");
-        log.extend(functions.iter().map(|function| format!("  File \"{file}\", line 1, in {function}\n")));
-        log + "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 512.00 MiB."
     }
 }

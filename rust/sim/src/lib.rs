@@ -1,18 +1,32 @@
 //! A simulated vLLM or SGLang replica.
 //!
-//! [`Engine`] is the scheduler and its paged KV cache, with no clock and no I/O: a replay steps it on a
-//! virtual clock. [`serve`] puts it behind the engine's HTTP dialect on the real clock. [`text`] holds the
-//! tokenizer, the chat template and the marker with which a prompt chooses the length of its reply.
+//! [`Engine`] is the scheduler and its paged KV cache, with no clock and no I/O, so that a replay can step it
+//! on a virtual clock. [`serve`] puts it behind the engine's HTTP API on the real clock.
 //!
-//! The simulator is what the gateway's ledger is tested against, so the two share no code.
+//! The gateway's ledger is tested against this simulator, so the two share no code.
+//!
+//! The modules are in the order of their layers: each imports only from those above it.
 
-mod config;
-mod engine;
-mod fault;
-mod http;
+// The tokenizer, the chat template, and the marker with which a prompt chooses the length of its reply.
 pub mod text;
 
+// Why an engine refuses a request.
+mod rejection;
+
+// Out-of-memory crashes that a replica can be told to have.
+mod fault;
+
+// The settings of one replica.
+mod config;
+
+// vLLM's and SGLang's schedulers, over one KV cache.
+mod engine;
+
+// The engines' HTTP APIs.
+mod http;
+
 pub use config::{ConfigError, DeltaKind, EngineKind, SimConfig};
-pub use engine::{Engine, Finish, Progress, Rejection, Stats, Submission};
+pub use engine::{Engine, Finish, Progress, Stats, Submission};
 pub use fault::Fault;
 pub use http::{ChatStreamShape, ServeError, Server, serve};
+pub use rejection::Rejection;

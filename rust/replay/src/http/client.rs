@@ -11,8 +11,11 @@ use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::client::legacy::{self, ResponseFuture};
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 
-use super::TENANT_HEADER;
-use crate::{ReplayError, RequestKind};
+use crate::error::ReplayError;
+use crate::router::RequestKind;
+
+/// The header that names a request's tenant.
+pub const TENANT_HEADER: &str = "x-kvgate-tenant";
 
 /// uvicorn closes a connection after five idle seconds, and a request that races with that would fail.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(2);

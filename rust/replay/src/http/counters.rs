@@ -1,7 +1,8 @@
 //! The replicas' own counts of cache hits and preemptions.
 
 use super::client::Client;
-use crate::{ReplayError, Summary};
+use crate::error::ReplayError;
+use crate::report::Summary;
 
 const PATH: &str = "/metrics";
 

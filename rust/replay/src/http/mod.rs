@@ -13,15 +13,15 @@ use tokio::task::{JoinError, JoinSet};
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use self::client::Client;
+pub use self::client::TENANT_HEADER;
 use self::counters::Counters;
 use self::reply::Expectation;
-use crate::config::{MAX_SECONDS, check_range};
-use crate::report::{Outcome, Record, Run};
+use crate::config::{MAX_SECONDS, ReplayConfig, check_range};
+use crate::error::ReplayError;
+use crate::fleet::fleet;
+use crate::report::{Outcome, Percentiles, Record, Report, Run};
+use crate::stop::STOP_POLL_INTERVAL;
 use crate::workload::{Envelope, Schedule};
-use crate::{Percentiles, ReplayConfig, ReplayError, Report, STOP_POLL, fleet};
-
-/// The header that names a request's tenant.
-pub const TENANT_HEADER: &str = "x-kvgate-tenant";
 
 /// Each open request holds a local port, and Linux offers about 28,000 for one destination.
 const MAX_OPEN_REQUESTS: usize = 25_000;
@@ -69,7 +69,7 @@ pub fn run_http(
     runtime.block_on(async {
         let stopped = async {
             while !should_stop() {
-                sleep(STOP_POLL).await;
+                sleep(STOP_POLL_INTERVAL).await;
             }
         };
         tokio::select! {

@@ -7,8 +7,8 @@ use kvgate_sim::{
     ChatStreamShape, ConfigError, Engine, EngineKind, Progress, Rejection, SimConfig, Submission,
 };
 
+use crate::router::{BackendFacts, RequestId, Scrape};
 use crate::workload::Request;
-use crate::{BackendFacts, RequestId, Scrape};
 
 pub(super) struct Backend {
     engine: Engine,

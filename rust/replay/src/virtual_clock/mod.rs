@@ -10,12 +10,13 @@ use kvgate_sim::Progress;
 use kvgate_sim::text::Token;
 
 use self::backend::Backend;
-use crate::report::{Completion, Outcome, Record, Run};
+use crate::config::ReplayConfig;
+use crate::error::ReplayError;
+use crate::fleet::fleet;
+use crate::report::{Completion, Outcome, Record, Report, Run};
+use crate::router::{Arrival, ReportedUsage, RequestId, Router, RouterAction, StreamChunk};
+use crate::stop::STOP_POLL_INTERVAL;
 use crate::workload::{Envelope, Request, Schedule};
-use crate::{
-    Arrival, ReplayConfig, ReplayError, Report, ReportedUsage, RequestId, Router, RouterAction, STOP_POLL,
-    StreamChunk, fleet,
-};
 
 /// Between the gateway and a backend, each way.
 const NETWORK_DELAY: Duration = Duration::from_millis(1);
@@ -41,7 +42,7 @@ pub fn run_virtual(
             if should_stop() {
                 return Err(ReplayError::Stopped);
             }
-            next_check = Instant::now() + STOP_POLL;
+            next_check = Instant::now() + STOP_POLL_INTERVAL;
         }
         for _ in 0..EVENTS_PER_STOP_CHECK {
             if !world.is_over() {

@@ -3,6 +3,7 @@
 mod draw;
 mod prose;
 mod request;
+mod source;
 mod synthetic;
 mod trace;
 
@@ -14,28 +15,10 @@ use rand::{RngExt, SeedableRng};
 use rand_distr::Exp1;
 
 use self::draw::Draw;
-use self::request::Content;
 pub(crate) use self::request::{Envelope, Request};
-use crate::config::MAX_SECONDS;
-use crate::{ReplayConfig, ReplayError, Workload};
-
-/// A run keeps a record of each request, so this bounds its memory and every queue in it.
-const MAX_REQUESTS: usize = 5_000_000;
-
-/// A request that has no time yet.
-struct Draft {
-    content: Content,
-    tenant: &'static str,
-    adapter: Option<usize>,
-}
-
-impl From<Content> for Draft {
-    fn from(content: Content) -> Self {
-        Self { content, tenant: "default", adapter: None }
-    }
-}
-
-type Source = Box<dyn FnMut(&mut Draw) -> Draft>;
+use self::source::{Draft, Source};
+use crate::config::{MAX_REQUESTS, MAX_SECONDS, ReplayConfig, Workload};
+use crate::error::ReplayError;
 
 /// The requests of one run, in order of arrival.
 pub(crate) struct Schedule {

@@ -5,7 +5,8 @@ use std::time::Duration;
 use kvgate_sim::text::{Reply, Token, close_message, open_message, token_texts, tokenize_into};
 
 use super::prose::Passage;
-use crate::{ReplayConfig, RequestKind};
+use crate::config::ReplayConfig;
+use crate::router::RequestKind;
 
 #[derive(Clone, Copy, Debug)]
 enum Part {

@@ -8,7 +8,7 @@ use rand_distr::Pareto;
 use super::draw::Draw;
 use super::prose::Passage;
 use super::request::{Content, Conversation};
-use super::{Draft, Source};
+use super::source::{Draft, Source};
 
 const REASONING_LIMIT: u32 = 32_768;
 

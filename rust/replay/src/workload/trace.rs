@@ -7,12 +7,11 @@ use std::path::Path;
 use kvgate_sim::text::scramble;
 use serde::Deserialize;
 
-use super::MAX_REQUESTS;
 use super::draw::Draw;
 use super::prose::Passage;
 use super::request::{Content, Conversation};
-use crate::config::MAX_SECONDS;
-use crate::{ReplayConfig, ReplayError};
+use crate::config::{MAX_REQUESTS, MAX_SECONDS, ReplayConfig};
+use crate::error::ReplayError;
 
 const BLOCK_TOKENS: u32 = 512;
 const MAX_LENGTH: u32 = 1 << 22;

@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, Hash};
 use foldhash::quality::FixedState;
 
 use super::kv_cache::{BlockHash, BlockId, Hit, KvCache};
-use super::{Finish, Submission};
+use super::submission::{Finish, Submission};
 use crate::text::{Reply, Token};
 
 pub(super) struct Sequence {

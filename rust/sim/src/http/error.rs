@@ -3,7 +3,8 @@
 use hyper::StatusCode;
 
 use super::body::{self, Response, quoted};
-use crate::{EngineKind, Rejection, SimConfig};
+use crate::config::{EngineKind, SimConfig};
+use crate::rejection::Rejection;
 
 pub(super) enum ApiError {
     /// The body is not JSON, or does not follow the route's schema.

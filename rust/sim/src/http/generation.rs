@@ -4,29 +4,14 @@ use std::cell::RefCell;
 use std::future::poll_fn;
 use std::ops::Range;
 use std::rc::Rc;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll};
 
 use super::error::ApiError;
-use super::replica::{Rank, Replica};
+use super::rank::{Inbox, Rank};
+use super::replica::Replica;
 use super::request::{Options, Prompt};
+use crate::engine::{Finish, Progress, Submission};
 use crate::text::Reply;
-use crate::{Finish, Progress, Submission};
-
-/// The latest progress of each sequence. Text follows from a count, so a slow reader costs no buffer.
-#[derive(Default)]
-pub(super) struct Inbox {
-    latest: Vec<Progress>,
-    waker: Option<Waker>,
-}
-
-impl Inbox {
-    pub fn deliver(&mut self, choice: usize, progress: Progress) {
-        self.latest[choice] = progress;
-        if let Some(waker) = self.waker.take() {
-            waker.wake();
-        }
-    }
-}
 
 /// A run of one choice's tokens.
 pub(super) struct Chunk {

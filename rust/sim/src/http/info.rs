@@ -5,7 +5,8 @@ use serde_json::{Value, json};
 use super::error::ApiError;
 use super::replica::{Replica, unix_time};
 use super::request::{Prompt, plain_prompts};
-use crate::{EngineKind, SimConfig, Stats};
+use crate::config::{EngineKind, SimConfig};
+use crate::engine::Stats;
 
 /// The releases whose dialects are imitated.
 const VLLM_VERSION: &str = "0.32.0";

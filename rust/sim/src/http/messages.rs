@@ -2,11 +2,12 @@
 
 use serde_json::Value;
 
-use super::body::{self, Events, Response, quoted};
+use super::body::{self, Response, quoted};
 use super::error::ApiError;
 use super::generation::{Chunk, Generation, Usage};
 use super::replica::Replica;
 use super::request::{Options, Prompt};
+use super::stream::{self, Events};
 use crate::Finish;
 
 pub(super) async fn create(
@@ -21,7 +22,7 @@ pub(super) async fn create(
     let generation = Generation::start(replica, &options, &[Prompt::chat(body)?])?;
     let writer = Writer { id: replica.fresh_id(), model: quoted(&options.model), finish: None };
     if options.stream {
-        return Ok(body::stream(replica.config.engine, generation, writer).await);
+        return Ok(stream::respond(replica.config.engine, generation, writer).await);
     }
     let whole = &generation.finish().await[0];
     let content = format!(r#"{{"type":"text","text":"{}"}}"#, whole.text());

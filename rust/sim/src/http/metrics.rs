@@ -2,7 +2,8 @@
 
 use super::body::quoted;
 use super::replica::Replica;
-use crate::{EngineKind, SimConfig, Stats};
+use crate::config::{EngineKind, SimConfig};
+use crate::engine::Stats;
 
 /// A metric with one sample for each rank. As in Prometheus, a counter's name ends in `_total`.
 type Metric = (&'static str, fn(&SimConfig, &Stats) -> f64);

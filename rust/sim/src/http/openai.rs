@@ -2,14 +2,16 @@
 
 use serde_json::Value;
 
-use super::body::{self, Events, Response, quoted};
+use super::body::{self, Response, quoted};
 use super::error::ApiError;
 use super::generation::{Chunk, Generation, Usage};
 use super::replica::{Replica, unix_time};
 use super::request::{Options, Prompt, plain_prompts};
-use crate::EngineKind::{self, Sglang, Vllm};
+use super::stream::{self, Events};
+use crate::config::EngineKind::{self, Sglang, Vllm};
+use crate::config::{DeltaKind, SimConfig};
+use crate::engine::Finish;
 use crate::text::{Reply, scramble};
-use crate::{DeltaKind, Finish, SimConfig};
 
 const DEFAULT_COMPLETION_TOKENS: u32 = 16;
 const EMBEDDING_WIDTH: u64 = 16;
@@ -46,7 +48,7 @@ async fn reply(
     }
     writer.final_usage = body["stream_options"]["include_usage"] == true;
     writer.running_usage = writer.final_usage && body["stream_options"]["continuous_usage_stats"] == true;
-    body::stream(replica.config.engine, generation, writer).await
+    stream::respond(replica.config.engine, generation, writer).await
 }
 
 pub(super) async fn embeddings(

@@ -1,4 +1,4 @@
-//! The state that all connections share, and the loop that steps each rank on the real clock.
+//! The state that all connections share.
 
 use std::cell::{Cell, RefCell};
 use std::hash::{BuildHasher, RandomState};
@@ -6,15 +6,14 @@ use std::num::NonZeroUsize;
 use std::rc::Rc;
 use std::time::SystemTime;
 
-use foldhash::HashMap;
+use bytes::Bytes;
 use lru::LruCache;
 use tokio::sync::Notify;
-use tokio::time::Instant;
 
-use super::generation::Inbox;
-use super::responses::Stored;
-use crate::text::scramble;
-use crate::{Engine, EngineKind, SimConfig, Stats};
+use super::rank::Rank;
+use crate::config::{EngineKind, SimConfig};
+use crate::engine::{Engine, Stats};
+use crate::text::{Token, scramble};
 
 const STORED_RESPONSES: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 
@@ -23,43 +22,32 @@ pub(super) struct Replica {
     /// Seconds since the epoch.
     pub started: f64,
     pub ranks: Vec<Rc<Rank>>,
-    pub responses: RefCell<LruCache<String, Stored>>,
+    pub responses: RefCell<LruCache<String, StoredResponse>>,
     next_rank: Cell<usize>,
     /// Starts at random, so that no two replicas give out the same response id.
     next_id: Cell<u64>,
 }
 
-/// Where a submission's progress goes: its request's inbox, and its place there.
-type Listener = (Rc<RefCell<Inbox>>, usize);
-
-pub(super) struct Rank {
-    pub engine: RefCell<Engine>,
-    /// By submission id.
-    pub listeners: RefCell<HashMap<u64, Listener>>,
-    pub submitted: Notify,
+/// A finished response of the Responses API, which a later request can fetch or continue.
+pub(super) struct StoredResponse {
+    /// The conversation, up to the end of the response.
+    pub history: Vec<Token>,
+    /// The response's JSON.
+    pub document: Bytes,
 }
 
+/// Seconds since the epoch.
 pub(super) fn unix_time() -> f64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
 }
 
 impl Replica {
-    /// `end` is notified if a rank dies, which takes the whole replica with it.
-    pub fn start(config: SimConfig, engines: Vec<Engine>, end: &Rc<Notify>) -> Rc<Self> {
-        let start_rank = |engine| {
-            let rank = Rank {
-                engine: RefCell::new(engine),
-                listeners: RefCell::default(),
-                submitted: Notify::new(),
-            };
-            let rank = Rc::new(rank);
-            tokio::task::spawn_local(Rc::clone(&rank).run(Rc::clone(end)));
-            rank
-        };
+    /// `shutdown` is notified if a rank dies, which takes the whole replica with it.
+    pub fn start(config: SimConfig, engines: Vec<Engine>, shutdown: &Rc<Notify>) -> Rc<Self> {
         Rc::new(Self {
             config,
             started: unix_time(),
-            ranks: engines.into_iter().map(start_rank).collect(),
+            ranks: engines.into_iter().map(|engine| Rank::start(engine, shutdown)).collect(),
             responses: RefCell::new(LruCache::new(STORED_RESPONSES)),
             next_rank: Cell::new(0),
             next_id: Cell::new(RandomState::new().hash_one(())),
@@ -84,43 +72,5 @@ impl Replica {
 
     pub fn stats(&self) -> Vec<Stats> {
         self.ranks.iter().map(|rank| rank.engine.borrow().stats()).collect()
-    }
-}
-
-impl Rank {
-    fn crash_log(&self) -> Option<String> {
-        let engine = self.engine.borrow();
-        let fault = engine.config().fault.filter(|fault| fault.strikes(engine.last_batch()))?;
-        Some(fault.log(engine.config().engine))
-    }
-
-    async fn run(self: Rc<Self>, end: Rc<Notify>) {
-        let mut progress = Vec::new();
-        let mut step_end = Instant::now();
-        loop {
-            let step = self.engine.borrow_mut().step(&mut progress);
-            let Some(duration) = step else {
-                self.submitted.notified().await;
-                step_end = Instant::now();
-                continue;
-            };
-            if let Some(log) = self.crash_log() {
-                eprintln!("{log}");
-                return end.notify_one();
-            }
-            // Count from when the last step should have ended, so that late timers do not add up.
-            step_end += duration;
-            if step_end > Instant::now() {
-                tokio::time::sleep_until(step_end).await;
-            } else {
-                tokio::task::yield_now().await;
-            }
-            let listeners = self.listeners.borrow();
-            for update in progress.drain(..) {
-                if let Some((inbox, choice)) = listeners.get(&update.id) {
-                    inbox.borrow_mut().deliver(*choice, update);
-                }
-            }
-        }
     }
 }

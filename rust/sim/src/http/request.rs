@@ -6,8 +6,9 @@ use foldhash::quality::FixedState;
 use serde_json::Value;
 
 use super::error::ApiError;
+use crate::config::{EngineKind, SimConfig};
+use crate::rejection::Rejection;
 use crate::text::{Reply, Token, close_message, open_message, scramble, tokenize, tokenize_into};
-use crate::{EngineKind, Rejection, SimConfig};
 
 const MAX_PROMPTS: usize = 1024;
 /// Prompts times choices, in one request.

@@ -2,22 +2,17 @@
 
 use std::rc::Rc;
 
-use bytes::Bytes;
 use serde_json::Value;
 
-use super::body::{self, Events, Response, quoted};
+use super::body::{self, Response, quoted};
 use super::error::ApiError;
 use super::generation::{Chunk, Generation, Usage};
-use super::replica::{Replica, unix_time};
+use super::replica::{Replica, StoredResponse, unix_time};
 use super::request::{Options, Prompt};
+use super::stream::{self, Events};
+use crate::engine::Finish;
+use crate::rejection::Rejection;
 use crate::text::{Token, close_message, open_message};
-use crate::{Finish, Rejection};
-
-pub(super) struct Stored {
-    /// The conversation, up to the end of the response.
-    history: Vec<Token>,
-    document: Bytes,
-}
 
 pub(super) fn retrieve(replica: &Replica, id: &str) -> Result<Response, ApiError> {
     let mut store = replica.responses.borrow_mut();
@@ -46,7 +41,7 @@ pub(super) async fn create(
         events: 0,
     };
     if options.stream {
-        return Ok(body::stream(replica.config.engine, generation, writer).await);
+        return Ok(stream::respond(replica.config.engine, generation, writer).await);
     }
     writer.record(&generation.finish().await[0]);
     Ok(body::json(writer.conclude(generation.usage())))
@@ -107,7 +102,7 @@ impl Writer {
         let document = self.document(&self.item("completed", &self.part()), &usage);
         if let Some(mut history) = self.history.take() {
             close_message(&mut history);
-            let stored = Stored { history, document: document.clone().into() };
+            let stored = StoredResponse { history, document: document.clone().into() };
             self.replica.responses.borrow_mut().put(format!("resp_{:016x}", self.id), stored);
         }
         document

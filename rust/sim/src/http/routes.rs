@@ -12,7 +12,7 @@ use super::error::ApiError;
 use super::replica::Replica;
 use super::request::Options;
 use super::{info, messages, metrics, openai, responses};
-use crate::EngineKind::{Sglang, Vllm};
+use crate::config::EngineKind::{Sglang, Vllm};
 
 const MAX_BODY: usize = 128 << 20;
 

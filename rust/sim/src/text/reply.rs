@@ -3,7 +3,8 @@
 use std::ops::Range;
 use std::sync::LazyLock;
 
-use super::{Token, scramble, tokenize};
+use super::hash::scramble;
+use super::tokenizer::{Token, tokenize};
 
 /// Each is one token, so a reply tokenizes back into the tokens that were generated.
 const WORDS: [&str; 64] = [

@@ -1,6 +1,6 @@
 //! The chat template, in the manner of ChatML: five tokens around a message, six for the assistant's.
 
-use super::{Token, tokenize_into};
+use super::tokenizer::{Token, tokenize_into};
 
 const START: Token = 1;
 const END: Token = 2;

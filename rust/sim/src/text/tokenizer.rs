@@ -1,6 +1,6 @@
 //! A tokenizer with no vocabulary file, whose token density follows the script as a real one's does.
 
-use super::scramble;
+use super::hash::scramble;
 
 pub type Token = u32;
 

@@ -1,0 +1,119 @@
+//! The sequences and memory of one engine, and the operations that both schedulers are built from.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use super::adapters::AdapterSlots;
+use super::kv_cache::KvCache;
+use super::sequence::Sequence;
+use super::stats::Stats;
+use super::submission::Progress;
+use crate::config::SimConfig;
+use crate::fault::Batch;
+
+/// What a scheduler works on. In each step it gives some sequences tokens to compute, and then
+/// [`State::run_batch`] computes them.
+pub(super) struct State {
+    pub config: SimConfig,
+    pub kv_cache: KvCache,
+    adapters: AdapterSlots,
+    /// In order of admission.
+    pub running: Vec<Sequence>,
+    pub waiting: VecDeque<Sequence>,
+    /// Only the counters are kept here. The gauges are computed when they are read.
+    pub totals: Stats,
+    pub last_batch: Batch,
+}
+
+impl State {
+    pub fn new(config: SimConfig) -> Self {
+        Self {
+            kv_cache: KvCache::new(config.usable_blocks()),
+            adapters: AdapterSlots::new(config.adapter_slots),
+            running: Vec::new(),
+            waiting: VecDeque::new(),
+            totals: Stats::default(),
+            last_batch: Batch::default(),
+            config,
+        }
+    }
+
+    /// The first waiting sequence at or after `from` that has both a sequence slot and an adapter slot.
+    pub fn next_candidate(&self, from: usize) -> Option<usize> {
+        if self.running.len() >= self.config.max_running as usize {
+            return None;
+        }
+        (from..self.waiting.len()).find(|&index| self.adapters.has_room_for(self.waiting[index].adapter))
+    }
+
+    /// Starts the waiting sequence that was just looked up and found to fit. Returns the tokens scheduled.
+    pub fn admit(&mut self, index: usize, token_budget: u32) -> u32 {
+        let mut sequence = self.waiting.remove(index).expect("the candidate is waiting");
+        sequence.claim_hit(&mut self.kv_cache);
+        if sequence.cached.is_none() {
+            sequence.cached = Some(sequence.computed);
+            self.totals.prompt_tokens += u64::from(sequence.prompt);
+            self.totals.cached_tokens += u64::from(sequence.computed);
+        }
+        let tokens = sequence.uncomputed().min(token_budget);
+        let fits = sequence.schedule(tokens, &mut self.kv_cache);
+        debug_assert!(fits, "the scheduler checked the whole prompt");
+        self.adapters.acquire(sequence.adapter);
+        self.running.push(sequence);
+        tokens
+    }
+
+    pub fn evict(&mut self, index: usize) -> Sequence {
+        let mut sequence = self.running.remove(index);
+        sequence.release(&mut self.kv_cache);
+        self.adapters.release(sequence.adapter);
+        sequence
+    }
+
+    #[must_use = "a preempted sequence has to be queued again"]
+    pub fn preempt(&mut self, index: usize) -> Sequence {
+        self.totals.preemptions += 1;
+        self.running[index].preemptions += 1;
+        self.evict(index)
+    }
+
+    /// Computes what was scheduled, and prices it.
+    pub fn run_batch(&mut self, progress: &mut Vec<Progress>) -> Duration {
+        let Self { config, kv_cache, adapters, running, totals, last_batch, .. } = self;
+        *last_batch = Batch::default();
+        let mut micros = 1e3 * (config.step_ms + config.adapter_load_ms * f64::from(adapters.take_loads()));
+        running.retain_mut(|sequence| {
+            let tokens = std::mem::take(&mut sequence.scheduled);
+            if tokens == 0 {
+                return true;
+            }
+            sequence.computed += tokens;
+            micros += if sequence.decoding {
+                last_batch.decoding += 1;
+                config.sequence_us + config.context_us * f64::from(sequence.computed)
+            } else {
+                last_batch.prefill_tokens += tokens;
+                config.prefill_us * f64::from(tokens)
+            };
+            if sequence.uncomputed() > 0 {
+                return true;
+            }
+
+            let before = sequence.generated;
+            let finish = sequence.generate();
+            let generated = sequence.generated;
+            totals.generated_tokens += u64::from(generated - before);
+            if finish.is_some() || before % config.tokens_per_event == 0 {
+                let (cached, preemptions) = (sequence.cached.unwrap_or(0), sequence.preemptions);
+                progress.push(Progress { id: sequence.id, generated, cached, preemptions, finish });
+            }
+            if finish.is_some() {
+                sequence.publish(kv_cache, true);
+                sequence.release(kv_cache);
+                adapters.release(sequence.adapter);
+            }
+            finish.is_none()
+        });
+        Duration::from_nanos((micros * 1e3).round() as u64)
+    }
+}

@@ -1,0 +1,87 @@
+//! One data-parallel rank of a served replica: the loop that steps its engine on the real clock.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::task::Waker;
+
+use foldhash::HashMap;
+use tokio::sync::Notify;
+use tokio::time::Instant;
+
+use super::crash_log::crash_log;
+use crate::engine::{Engine, Progress};
+
+/// The latest progress of each sequence. Text follows from a count, so a slow reader costs no buffer.
+#[derive(Default)]
+pub(super) struct Inbox {
+    pub latest: Vec<Progress>,
+    pub waker: Option<Waker>,
+}
+
+impl Inbox {
+    fn deliver(&mut self, choice: usize, progress: Progress) {
+        self.latest[choice] = progress;
+        if let Some(waker) = self.waker.take() {
+            waker.wake();
+        }
+    }
+}
+
+/// Where a submission's progress goes: its request's inbox, and its place there.
+type Listener = (Rc<RefCell<Inbox>>, usize);
+
+pub(super) struct Rank {
+    pub engine: RefCell<Engine>,
+    /// By submission id.
+    pub listeners: RefCell<HashMap<u64, Listener>>,
+    pub submitted: Notify,
+}
+
+impl Rank {
+    /// Spawns the rank's loop on this thread. `shutdown` is notified if the engine dies of its fault.
+    pub fn start(engine: Engine, shutdown: &Rc<Notify>) -> Rc<Self> {
+        let rank = Rc::new(Self {
+            engine: RefCell::new(engine),
+            listeners: RefCell::default(),
+            submitted: Notify::new(),
+        });
+        tokio::task::spawn_local(Rc::clone(&rank).run(Rc::clone(shutdown)));
+        rank
+    }
+
+    fn crash_log(&self) -> Option<String> {
+        let engine = self.engine.borrow();
+        let fault = engine.config().fault.filter(|fault| fault.strikes(engine.last_batch()))?;
+        Some(crash_log(fault, engine.config().engine))
+    }
+
+    async fn run(self: Rc<Self>, shutdown: Rc<Notify>) {
+        let mut progress = Vec::new();
+        let mut step_end = Instant::now();
+        loop {
+            let step = self.engine.borrow_mut().step(&mut progress);
+            let Some(duration) = step else {
+                self.submitted.notified().await;
+                step_end = Instant::now();
+                continue;
+            };
+            if let Some(log) = self.crash_log() {
+                eprintln!("{log}");
+                return shutdown.notify_one();
+            }
+            // Count from when the last step should have ended, so that late timers do not add up.
+            step_end += duration;
+            if step_end > Instant::now() {
+                tokio::time::sleep_until(step_end).await;
+            } else {
+                tokio::task::yield_now().await;
+            }
+            let listeners = self.listeners.borrow();
+            for update in progress.drain(..) {
+                if let Some((inbox, choice)) = listeners.get(&update.id) {
+                    inbox.borrow_mut().deliver(*choice, update);
+                }
+            }
+        }
+    }
+}
