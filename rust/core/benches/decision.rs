@@ -1,7 +1,7 @@
 //! How the cost of one decision grows with the fleet, the prompt and the queue.
 
 use criterion::{BatchSize, BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
-use kvgate_core::{BackendSpec, Config, Job, Route, Scheduler, Submitted, Ticket, Usage, read};
+use kvgate_core::{BackendSpec, Config, Job, Route, Scheduler, Submitted, Ticket, Usage, read_request};
 
 const QUEUE_SIZE: usize = 10_000;
 const SENTENCE: &str = "The harbour report was read in winter, and nobody agreed. ";
@@ -13,7 +13,7 @@ fn body(name: usize, bytes: usize) -> Vec<u8> {
 }
 
 fn job(body: &[u8]) -> Job {
-    Job::new(read(Route::Completions, body).unwrap(), body.len(), 0.0)
+    Job::new(read_request(Route::Completions, body).unwrap(), body.len(), 0.0)
 }
 
 fn spec(number: usize, max_sequences: Option<u32>) -> BackendSpec {
@@ -28,7 +28,7 @@ fn spec(number: usize, max_sequences: Option<u32>) -> BackendSpec {
 
 fn fleet(backends: usize, max_sequences: Option<u32>) -> Scheduler {
     let mut scheduler = Scheduler::new(Config { queue_size: QUEUE_SIZE, ..Config::default() }, || {});
-    scheduler.configure((0..backends).map(|number| spec(number, max_sequences)).collect());
+    scheduler.set_backends((0..backends).map(|number| spec(number, max_sequences)).collect());
     scheduler
 }
 
@@ -103,7 +103,7 @@ fn by_tenants_when_full(criterion: &mut Criterion) {
         let jobs: Vec<Job> =
             (0..4096).map(|name| Job { tenant: name as u64 % tenants, ..job(&body(name, 2048)) }).collect();
         let (mut scheduler, mut jobs, mut running) = (fleet(1, None), jobs.iter().cycle(), Vec::new());
-        scheduler.configure(vec![BackendSpec { budget: Some(1000), ..spec(0, max_sequences) }]);
+        scheduler.set_backends(vec![BackendSpec { budget: Some(1000), ..spec(0, max_sequences) }]);
         jobs.by_ref().take(QUEUE_SIZE + 10).for_each(|job| submit(&mut scheduler, job).settle());
         scheduler.step(now, &mut running);
         group.bench_function(format!("{lack}, {tenants} tenants"), |bencher| {

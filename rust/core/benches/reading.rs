@@ -5,7 +5,7 @@ use std::hint::black_box;
 use std::process::{Command, ExitCode};
 use std::time::Instant;
 
-use kvgate_core::{Route, read};
+use kvgate_core::{Route, read_request};
 
 /// Large enough that the memory taken is many pages.
 const USUAL: usize = 100_000;
@@ -58,7 +58,7 @@ fn measure(shape: usize, bytes: usize) {
     let text = body(pattern, bytes);
     let time = |text: &str| {
         let began = Instant::now();
-        black_box(read(route, text.as_bytes()).unwrap());
+        black_box(read_request(route, text.as_bytes()).unwrap());
         began.elapsed().as_secs_f64()
     };
     // Pages of code count as resident too.

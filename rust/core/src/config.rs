@@ -36,7 +36,7 @@ impl Admission {
 /// Earlier classes are served first.
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[serde(rename_all = "snake_case")]
-pub enum Class {
+pub enum Priority {
     High,
     #[default]
     Normal,
@@ -46,18 +46,18 @@ pub enum Class {
 /// Seconds to the first token. A class's target outranks a model's, which outranks the default.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Targets {
+pub struct TtftTargets {
     pub default: Option<f64>,
     pub models: BTreeMap<String, f64>,
-    pub classes: BTreeMap<Class, f64>,
+    pub classes: BTreeMap<Priority, f64>,
 }
 
-impl Targets {
+impl TtftTargets {
     pub(crate) fn is_empty(&self) -> bool {
         self.default.is_none() && self.models.is_empty() && self.classes.is_empty()
     }
 
-    pub(crate) fn get(&self, model: Option<&str>, class: Class) -> Option<f64> {
+    pub(crate) fn get(&self, model: Option<&str>, class: Priority) -> Option<f64> {
         self.classes.get(&class).or_else(|| self.models.get(model?)).copied().or(self.default)
     }
 }
@@ -89,7 +89,7 @@ pub struct Config {
     /// The bodies of all waiting requests together.
     pub queue_bytes: usize,
     pub queue_timeout: f64,
-    pub ttft_targets: Targets,
+    pub ttft_targets: TtftTargets,
     /// The mean seconds between tokens that requests with a first-token target should keep.
     pub token_gap_target: f64,
     pub without: Vec<Mechanism>,
@@ -103,7 +103,7 @@ impl Default for Config {
             queue_size: 10_000,
             queue_bytes: 2 << 30,
             queue_timeout: 1800.0,
-            ttft_targets: Targets::default(),
+            ttft_targets: TtftTargets::default(),
             token_gap_target: 0.06,
             without: Vec::new(),
         }

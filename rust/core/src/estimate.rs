@@ -97,10 +97,13 @@ fn features(prompt: &Prompt) -> [f64; FEATURES] {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::request::{Route, read};
+    use crate::request::{Route, read_request};
 
     fn prompt(text: &str) -> Prompt {
-        read(Route::Completions, format!(r#"{{"prompt": "{text}"}}"#).as_bytes()).unwrap().prompts.remove(0)
+        read_request(Route::Completions, format!(r#"{{"prompt": "{text}"}}"#).as_bytes())
+            .unwrap()
+            .prompts
+            .remove(0)
     }
 
     #[test]

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::Time;
-use crate::config::{Admission, Class};
+use crate::config::{Admission, Priority};
 use crate::estimate::Estimator;
 use crate::index::Chain;
 use crate::request::Request;
@@ -17,11 +17,11 @@ pub struct Job {
     pub tenant: u64,
     /// The weight of its tenant against others.
     pub share: f64,
-    pub class: Class,
+    pub priority: Priority,
     pub session: Option<u64>,
     /// The keys of the backends that have already failed it.
-    pub avoid: Vec<u64>,
-    pub count: Count,
+    pub failed_backends: Vec<u64>,
+    pub engine_count: EngineCount,
 }
 
 impl Job {
@@ -34,17 +34,17 @@ impl Job {
             body_bytes,
             tenant: 0,
             share: 1.0,
-            class: Class::default(),
+            priority: Priority::default(),
             session: None,
-            avoid: Vec::new(),
-            count: Count::NotAsked,
+            failed_backends: Vec::new(),
+            engine_count: EngineCount::NotAsked,
         }
     }
 }
 
 /// The engine's own count of the longest prompt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Count {
+pub enum EngineCount {
     NotAsked,
     Unavailable,
     Exact { prompt: usize, tokens: u32 },
@@ -56,11 +56,11 @@ pub enum Refusal {
         served: Vec<String>,
     },
     NoBackend,
-    /// `pool` says that the limit is the KV budget, not the context.
+    /// `by_kv_cache` says that the limit is the KV budget, not the context.
     TooLong {
         tokens: u64,
         limit: u64,
-        pool: bool,
+        by_kv_cache: bool,
     },
     QueueFull {
         waiting: usize,
@@ -115,8 +115,8 @@ impl Price {
         };
         let most = f64::from(request.truncate.unwrap_or(u32::MAX));
         for (i, prompt) in request.prompts.iter().enumerate() {
-            let (guess, margin) = match job.count {
-                Count::Exact { prompt, tokens } if prompt == i => (f64::from(tokens), 0.0),
+            let (guess, margin) = match job.engine_count {
+                EngineCount::Exact { prompt, tokens } if prompt == i => (f64::from(tokens), 0.0),
                 _ => (estimator.tokens(prompt), estimator.margin(prompt)),
             };
             let padded = |margin: f64| (guess * (1.0 + margin) + f64::from(carried)).min(most).round() as u32;

@@ -1,6 +1,6 @@
 //! Request reading, prefix index, KV ledger, queue and placement, with no I/O and no clock.
 //!
-//! A driver calls [`read`] on a body, hands the result to [`Scheduler::submit`], and calls
+//! A driver calls [`read_request`] on a body, hands the result to [`Scheduler::submit`], and calls
 //! [`Scheduler::step`] after each submission, whenever the scheduler's waker fires, and at
 //! [`Scheduler::next_step`]. Each admitted request comes back as a [`Reservation`].
 
@@ -30,15 +30,15 @@ mod snapshot;
 mod spec;
 mod speed;
 
-pub use config::{Admission, Class, Config, Mechanism, Policy, Targets};
+pub use config::{Admission, Config, Mechanism, Policy, Priority, TtftTargets};
 pub use cost::CostModel;
 pub use engine_load::EngineLoad;
 pub use index::{Chain, Index, Match, Pin};
-pub use job::{Count, Job, Refusal};
-pub use request::{Feature, MAX_DEPTH, MAX_PROMPTS, Prompt, ReadError, Request, Route, read};
-pub use reservation::{Fault, Placement, Reason, Reservation, Ticket, Usage};
+pub use job::{EngineCount, Job, Refusal};
+pub use request::{Feature, MAX_DEPTH, MAX_PROMPTS, Prompt, ReadError, Request, Route, read_request};
+pub use reservation::{Fault, Placement, PlacementReason, Reservation, Ticket, Usage};
 pub use scheduler::{Decision, Scheduler, Submitted};
-pub use share::{Incoming, Outgoing};
+pub use share::{ExchangeReply, ExchangeRequest};
 pub use snapshot::{BackendSnapshot, Snapshot};
 pub use spec::BackendSpec;
 

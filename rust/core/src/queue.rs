@@ -9,12 +9,12 @@ use std::ops::Bound::{Excluded, Unbounded};
 use foldhash::HashMap;
 
 use crate::Time;
-use crate::config::Class;
+use crate::config::Priority;
 use crate::job::{Job, Price};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct LaneId {
-    pub class: Class,
+    pub class: Priority,
     pub tenant: u64,
     pub pool: u64,
 }
@@ -29,7 +29,7 @@ fn place(time: Time, ticket: u64) -> Place {
 /// A request's place in the order of service: by class, then by its tenant's work so far, then by rank.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Turn {
-    class: Class,
+    class: Priority,
     served: u64,
     place: Place,
     pub lane: LaneId,
@@ -37,10 +37,10 @@ pub(crate) struct Turn {
 
 impl Turn {
     const FIRST: Self = Self {
-        class: Class::High,
+        class: Priority::High,
         served: 0,
         place: (i64::MIN, 0),
-        lane: LaneId { class: Class::High, tenant: 0, pool: 0 },
+        lane: LaneId { class: Priority::High, tenant: 0, pool: 0 },
     };
 
     pub fn ticket(self) -> u64 {
@@ -49,7 +49,7 @@ impl Turn {
 }
 
 /// A lane's class, its length and its last request.
-type Tail = (Class, usize, Place);
+type Tail = (Priority, usize, Place);
 
 pub(crate) struct Waiter {
     pub job: Job,
@@ -100,7 +100,7 @@ pub(crate) struct Queue {
     tails: BTreeSet<Tail>,
     deadlines: BTreeSet<Place>,
     pub bytes: usize,
-    shares: HashMap<(Class, u64), Share>,
+    shares: HashMap<(Priority, u64), Share>,
     /// For each class, the `served` of the tenant that was last let through. A tenant that starts to wait
     /// starts from here, so being quiet earns no credit.
     clocks: [u64; 3],

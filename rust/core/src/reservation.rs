@@ -37,7 +37,7 @@ pub enum Fault {
 /// Why a request went where it did.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Reason {
+pub enum PlacementReason {
     /// The backend had more of its prompt than some other.
     Prefix,
     #[default]
@@ -51,7 +51,7 @@ pub enum Reason {
 /// What the scheduler expected of a request on its backend.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Placement {
-    pub reason: Reason,
+    pub reason: PlacementReason,
     /// By estimate: all its prompts, and the part of them that is cached.
     pub prompt_tokens: u64,
     pub matched_tokens: u64,
@@ -156,12 +156,12 @@ pub struct Reservation {
 
 impl Reservation {
     /// From here on the engine may be working on it.
-    pub fn sent(&mut self) {
+    pub fn mark_sent(&mut self) {
         self.end = End::Abandoned;
     }
 
     /// The stream has now had `events` in all, with a mean of `event_text` bytes of text in each.
-    pub fn advance(&mut self, at: Time, events: u32, event_text: f32) {
+    pub fn report_progress(&mut self, at: Time, events: u32, event_text: f32) {
         let before = std::mem::replace(&mut self.progress, Progress { events, event_text }).events;
         if events.div_ceil(EVENTS_A_NOTE) > before.div_ceil(EVENTS_A_NOTE) {
             let (backend, flight, progress) = (self.backend, self.flight, self.progress);
@@ -170,7 +170,7 @@ impl Reservation {
     }
 
     /// The backend stores this reply under `response`, with `tokens` of conversation so far.
-    pub fn stored(&self, response: u64, tokens: u32) {
+    pub fn report_stored(&self, response: u64, tokens: u32) {
         self.mailbox.post(Note::Stored { response, backend: self.backend_key, tokens });
     }
 

@@ -64,10 +64,10 @@ proptest! {
                     abandoned => drop(abandoned),
                 },
                 Step::Leave { which } => drop(rig.waiting.remove(&pick(rig.waiting.keys().copied().collect(), which))),
-                Step::Restart { slot } => rig.scheduler.restarted(rig.now, slot),
+                Step::Restart { slot } => rig.scheduler.note_restart(rig.now, slot),
             }
             rig.wait(0.0625);
-            prop_assert_eq!(rig.scheduler.waiting(), rig.waiting.len());
+            prop_assert_eq!(rig.scheduler.queue_len(), rig.waiting.len());
             for (slot, budget) in BUDGETS.into_iter().enumerate() {
                 let flights = rig.running.iter().filter(|(_, reservation)| reservation.backend == slot);
                 let (backend, expected) = (rig.backend(slot), naive(flights.clone().map(|(id, _)| &sent[id])));

@@ -3,7 +3,7 @@
 mod common;
 
 use common::{Rig, prompt, spec};
-use kvgate_core::{BackendSpec, Config, CostModel, EngineLoad, Fault, Refusal, Targets, Usage};
+use kvgate_core::{BackendSpec, Config, CostModel, EngineLoad, Fault, Refusal, TtftTargets, Usage};
 
 fn one(backend: BackendSpec) -> Rig {
     Rig::new(Config::default(), vec![backend])
@@ -64,7 +64,7 @@ fn a_cancelled_request_is_charged_until_its_engine_will_have_noticed() {
 fn a_late_release_cannot_touch_a_restarted_backend() {
     let mut rig = Rig::new(Config::default(), vec![spec("a", 10_000), spec("b", 1)]);
     let old: Vec<u64> = (0..6).map(|name| rig.send(&prompt(name, 320), 16)).collect();
-    rig.scheduler.restarted(rig.now, 0);
+    rig.scheduler.note_restart(rig.now, 0);
     rig.finish(old[0]);
     old[1..].iter().for_each(|id| rig.running.remove(id).unwrap().fail(Fault::Error));
     rig.wait(0.0);
@@ -76,7 +76,7 @@ fn a_late_release_cannot_touch_a_restarted_backend() {
 fn a_budget_can_shrink_below_what_is_held() {
     let mut rig = one(spec("a", 4000));
     let held = [1, 2, 3].map(|name| rig.send(&prompt(name, 960), 16));
-    rig.scheduler.configure(vec![spec("a", 1500)]);
+    rig.scheduler.set_backends(vec![spec("a", 1500)]);
     let next = rig.send(&prompt(4, 320), 16);
     rig.finish(held[0]);
     assert!(rig.waiting.contains_key(&next));
@@ -99,7 +99,7 @@ fn small_requests_pass_a_large_one_until_it_has_waited_long() {
 
 #[test]
 fn a_prompt_that_cannot_meet_its_target_anywhere_is_judged_on_its_wait() {
-    let targets = Targets { default: Some(1.0), ..Targets::default() };
+    let targets = TtftTargets { default: Some(1.0), ..TtftTargets::default() };
     let mut rig = Rig::new(Config { ttft_targets: targets, ..Config::default() }, vec![spec("a", 500_000)]);
     rig.send(&prompt(1, 64), 1000);
     let (agent, behind) = (rig.send(&prompt(2, 100_000), 16), rig.send(&prompt(3, 64), 16));
@@ -142,7 +142,7 @@ fn an_upper_bound_on_cost_relaxes_to_what_the_engine_reports() {
         // In truth a request takes a quarter of its bound.
         let running = rig.running.len() as u32;
         let (kv_usage, generated_tokens) = (Some(f64::from(running) * 2000.0 / 80_000.0), Some(second));
-        rig.scheduler.report(
+        rig.scheduler.report_load(
             rig.now,
             0,
             EngineLoad { running: Some(running), kv_usage, generated_tokens, ..EngineLoad::default() },

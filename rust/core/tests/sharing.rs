@@ -5,7 +5,7 @@ mod common;
 use std::collections::BTreeMap;
 
 use common::{Rig, prompt, spec};
-use kvgate_core::{BackendSpec, Class, Config, EngineLoad, Job, Route, Targets, read};
+use kvgate_core::{BackendSpec, Config, EngineLoad, Job, Priority, Route, TtftTargets, read_request};
 use serde_json::{Value, json};
 
 #[derive(Default)]
@@ -23,7 +23,7 @@ struct Pair {
 impl Pair {
     fn apart(specs: [BackendSpec; 2]) -> Self {
         let mut rigs = specs.map(|spec| Rig::new(Config::default(), vec![spec]));
-        rigs.iter_mut().enumerate().for_each(|(name, rig)| rig.scheduler.share_as(name.to_string()));
+        rigs.iter_mut().enumerate().for_each(|(name, rig)| rig.scheduler.join_siblings(name.to_string()));
         Self { rigs, store: Store::default() }
     }
 
@@ -35,7 +35,7 @@ impl Pair {
 
     fn exchange(&mut self, me: usize) {
         let (rig, store, name) = (&mut self.rigs[me], &mut self.store, me.to_string());
-        let out = rig.scheduler.outgoing(rig.now).unwrap();
+        let out = rig.scheduler.begin_exchange(rig.now).unwrap();
         let taken = |backend| store.leases.get(&(1 - me)).map_or(0, |leases| leases[backend]);
         let grant = |(backend, &(keep, wish, budget)): (_, &(u64, u64, u64))| {
             (u64::clone(backend), keep.max(wish.min(budget.saturating_sub(taken(backend)))))
@@ -52,7 +52,7 @@ impl Pair {
         });
         store.unread[1 - me].push(json!([name, out.events]));
         store.uses.insert(name, json!(out.uses));
-        rig.scheduler.incoming(rig.now, serde_json::from_str(&answer.to_string()).unwrap());
+        rig.scheduler.finish_exchange(rig.now, serde_json::from_str(&answer.to_string()).unwrap());
         rig.wait(0.0);
     }
 
@@ -66,7 +66,7 @@ impl Pair {
     }
 
     fn lose_an_exchange(&mut self, me: usize) {
-        self.rigs[me].scheduler.outgoing(self.rigs[me].now);
+        self.rigs[me].scheduler.begin_exchange(self.rigs[me].now);
     }
 
     fn lease(&self, me: usize) -> u64 {
@@ -106,7 +106,7 @@ fn the_events_of_a_lost_exchange_go_with_the_next() {
     pair.lose_an_exchange(0);
     pair.run(0.1);
     assert_eq!(pair.rigs[1].backend(0).cached_tokens, 1024 + 2048);
-    assert!(pair.rigs[0].scheduler.outgoing(1.0).unwrap().events.is_empty());
+    assert!(pair.rigs[0].scheduler.begin_exchange(1.0).unwrap().events.is_empty());
 }
 
 #[test]
@@ -177,7 +177,7 @@ fn a_gateway_with_a_standing_queue_does_not_keep_every_sequence_slot() {
 fn a_request_of_a_lower_class_does_not_hold_up_the_other_gateway() {
     let mut pair = Pair::joined(alike());
     pair.rigs[0].send(&prompt(1, 2048), 16);
-    let batch = Job { class: Class::Low, ..pair.rigs[0].job(&prompt(2, 9000), 16) };
+    let batch = Job { priority: Priority::Low, ..pair.rigs[0].job(&prompt(2, 9000), 16) };
     pair.rigs[0].submit(&batch);
     pair.run(3.0);
     assert_eq!(pair.lease(1), 0);
@@ -194,7 +194,7 @@ fn the_other_gateway_makes_way_for_a_claim_where_bypass_traffic_has_taken_the_ro
         let used: u64 = pair.rigs.iter().map(|rig| rig.backend(0).in_flight_tokens).sum();
         let (kv_usage, generated_tokens) = (Some(0.5 + used as f64 / 1e4), Some(name.into()));
         for rig in &mut pair.rigs {
-            rig.scheduler.report(
+            rig.scheduler.report_load(
                 rig.now,
                 0,
                 EngineLoad { kv_usage, generated_tokens, ..EngineLoad::default() },
@@ -216,8 +216,8 @@ fn a_paced_backends_next_turn_goes_to_the_cheaper_request_on_either_gateway() {
     for cheap in 0..2 {
         let mut pair = Pair::joined([spec("a", 200_000), spec("a", 200_000)]);
         for rig in &mut pair.rigs {
-            let ttft_targets = Targets { default: Some(1.0), ..Targets::default() };
-            rig.scheduler.reconfigure(Config { ttft_targets, ..Config::default() });
+            let ttft_targets = TtftTargets { default: Some(1.0), ..TtftTargets::default() };
+            rig.scheduler.set_config(Config { ttft_targets, ..Config::default() });
         }
         pair.rigs[0].send(&prompt(1, 20_000), 16);
         pair.run(0.04);
@@ -242,14 +242,14 @@ fn version_1_of_the_stored_format() {
     let rig = &mut pair.rigs[0];
     let body =
         json!({"model": "m", "prompt": "The harbour report. ".repeat(12), "max_tokens": 16}).to_string();
-    let text = Job::new(read(Route::Completions, body.as_bytes()).unwrap(), body.len(), rig.now);
+    let text = Job::new(read_request(Route::Completions, body.as_bytes()).unwrap(), body.len(), rig.now);
     let stored = rig.submit(&Job { session: Some(7), ..rig.job(&prompt(1, 64), 16) });
-    rig.running[&stored].stored(8, 80);
+    rig.running[&stored].report_stored(8, 80);
     rig.finish(stored);
     rig.send(&prompt(1, 64), 16);
     rig.send(&prompt(2, 8000), 16);
     let (backend, hashes) = (16629034431890738719_u64, [17354456539539343546_u64, 12586184982987068896]);
-    let out = json!(rig.scheduler.outgoing(rig.now));
+    let out = json!(rig.scheduler.begin_exchange(rig.now));
     let events = [
         json!({"placed": {
             "backend": backend, "flight": 1, "prompts": [[hashes, 64]],
@@ -266,7 +266,7 @@ fn version_1_of_the_stored_format() {
     assert_eq!(out["uses"], uses);
 
     rig.submit(&text);
-    let out = json!(rig.scheduler.outgoing(rig.now));
+    let out = json!(rig.scheduler.begin_exchange(rig.now));
     assert_eq!(
         out["events"][4]["placed"]["prompts"][0][0],
         json!([5250449434436318612_u64, 10379791474293032121_u64])

@@ -1,7 +1,7 @@
 //! The request reader against serde_json. An input's first byte chooses the route, and the rest is the body.
 #![no_main]
 
-use kvgate_core::{MAX_DEPTH, ReadError, Request, Route, read};
+use kvgate_core::{MAX_DEPTH, ReadError, Request, Route, read_request};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -22,7 +22,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Some((&route, body)) = input.split_first() else { return };
     let route = ROUTES[usize::from(route) % ROUTES.len()];
     let parsed = respell(body).and_then(|spelling| Some((parse(&spelling.strict)?, spelling)));
-    match (read(route, body), parsed) {
+    match (read_request(route, body), parsed) {
         (Ok(request), Some((value, spelling))) => {
             assert!(value.is_object() && spelling.depth <= MAX_DEPTH);
             check_fields(&request, &value);
@@ -30,7 +30,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
             // Padded, since the body's length bounds how often a query is copied.
             let mut plain = spelling.plain;
             plain.resize(plain.len().max(body.len()), b' ');
-            let again = read(route, &plain).unwrap();
+            let again = read_request(route, &plain).unwrap();
             if plain.len() == body.len() || route != Route::Rerank {
                 assert_eq!(without_spans(request), without_spans(again), "the spelling made a difference");
             }

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use kvgate_core::{Route, read};
+use kvgate_core::{Route, read_request};
 use kvgate_relay::Runner;
 use pyo3::prelude::*;
 
@@ -56,7 +56,8 @@ impl Gateway {
     }
 
     fn calibrate(&self, body: &[u8], chat: bool, tokens: u32) -> PyResult<()> {
-        let request = read(if chat { Route::Chat } else { Route::Completions }, body).map_err(invalid)?;
+        let request =
+            read_request(if chat { Route::Chat } else { Route::Completions }, body).map_err(invalid)?;
         self.inner.calibrate(&request, 0, tokens);
         Ok(())
     }

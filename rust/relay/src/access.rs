@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 
 use http::HeaderMap;
 use http::header::AUTHORIZATION;
-use kvgate_core::{Class, key};
+use kvgate_core::{Priority, key};
 use serde::Deserialize;
 
 use crate::error::Error;
@@ -21,7 +21,7 @@ pub struct TenantConfig {
     pub name: String,
     pub keys: Vec<String>,
     /// The highest class that its requests can have.
-    pub priority: Class,
+    pub priority: Priority,
     pub share: f64,
     /// It stands for all clients, so their headers say who they are and how urgent.
     pub delegates: bool,
@@ -29,7 +29,7 @@ pub struct TenantConfig {
 
 pub(crate) struct Tenant {
     pub name: String,
-    priority: Class,
+    priority: Priority,
     share: f64,
     delegates: bool,
     pub results: Arc<[AtomicU64; RESULTS.len()]>,
@@ -46,7 +46,7 @@ impl Tenant {
 pub(crate) struct Caller {
     pub tenant: u64,
     pub share: f64,
-    pub class: Class,
+    pub class: Priority,
     pub session: Option<u64>,
 }
 
@@ -70,15 +70,15 @@ pub(crate) fn identify(tenant: Option<&Tenant>, headers: &HeaderMap) -> Result<C
     let name =
         |header| headers.get(header).filter(|value| !value.is_empty()).map(|value| key(value.as_bytes()));
     let asked = match headers.get(PRIORITY).map(|value| value.as_bytes().to_ascii_lowercase()).as_deref() {
-        Some(b"high") => Some(Class::High),
-        Some(b"normal") => Some(Class::Normal),
-        Some(b"low") => Some(Class::Low),
+        Some(b"high") => Some(Priority::High),
+        Some(b"normal") => Some(Priority::Normal),
+        Some(b"low") => Some(Priority::Low),
         Some(_) => return Err(Error::invalid_header("x-kvgate-priority must be high, normal or low.")),
         None => None,
     };
     let (id, share, class) = match tenant.filter(|tenant| !tenant.delegates) {
         Some(tenant) => {
-            (key(tenant.name.as_bytes()), tenant.share, asked.unwrap_or(Class::High).max(tenant.priority))
+            (key(tenant.name.as_bytes()), tenant.share, asked.unwrap_or(Priority::High).max(tenant.priority))
         }
         None => (name(TENANT).unwrap_or(0), 1.0, asked.unwrap_or_default()),
     };

@@ -39,7 +39,7 @@ impl Attempt {
     ) -> Self {
         let (mut reservation, request) = admitted.unzip();
         let placement = reservation.as_mut().map(|reservation| {
-            reservation.sent();
+            reservation.mark_sent();
             reservation.placement
         });
         record.attempts += 1;
@@ -101,7 +101,7 @@ impl Attempt {
                 self.first_token_at.get_or_insert(now);
                 // Each of SGLang's own events repeats all the text so far.
                 let text = if self.route == Some(Route::Generate) { 0.0 } else { self.watcher.event_text() };
-                reservation.advance(now, events, text);
+                reservation.report_progress(now, events, text);
             }
         }
     }
@@ -149,7 +149,7 @@ impl Attempt {
     fn note_stored(&self) {
         if let Some((id, reservation)) = self.stored_as.zip(self.reservation.as_ref()) {
             let usage = self.watcher.usage;
-            reservation.stored(
+            reservation.report_stored(
                 id,
                 usage.prompt_tokens.unwrap_or(0).saturating_add(usage.output_tokens.unwrap_or(0)),
             );

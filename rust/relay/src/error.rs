@@ -149,9 +149,9 @@ impl Error {
                 let message = format!("No healthy backend can serve {model}. /admin/backends says why.");
                 Self::unavailable("no_backend", message)
             }
-            Refusal::TooLong { tokens, limit, pool } => {
+            Refusal::TooLong { tokens, limit, by_kv_cache } => {
                 // Clients look for "maximum context length" to know when to shorten a conversation.
-                let cause = if pool { ", the largest KV cache of any backend" } else { "" };
+                let cause = if by_kv_cache { ", the largest KV cache of any backend" } else { "" };
                 let message = format!(
                     "The prompt has {tokens} tokens, but the maximum context length for {model} allows a \
                      prompt of {limit} tokens{cause}. Shorten it."

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use kvgate_core::{
-    Decision, EngineLoad, Incoming, Job, Outgoing, Refusal, Request, Reservation, Scheduler, Snapshot,
-    Submitted, Ticket, Time,
+    Decision, EngineLoad, ExchangeReply, ExchangeRequest, Job, Refusal, Request, Reservation, Scheduler,
+    Snapshot, Submitted, Ticket, Time,
 };
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
@@ -84,7 +84,7 @@ impl State {
             }
         }
         // Those who left while waiting.
-        if self.waiting.len() > 2 * self.scheduler.waiting() + 64 {
+        if self.waiting.len() > 2 * self.scheduler.queue_len() + 64 {
             self.waiting.retain(|_, sender| !sender.is_closed());
         }
         kept
@@ -178,7 +178,7 @@ impl Gateway {
     /// Replaces the settings, or none of them if it fails.
     pub fn reconfigure(&self, config: GatewayConfig) -> Result<(), String> {
         let rules = Rules::new(config, Some(&self.rules()))?;
-        self.state.lock().scheduler.reconfigure(rules.config.scheduler.clone());
+        self.state.lock().scheduler.set_config(rules.config.scheduler.clone());
         *self.rules.lock() = Arc::new(rules);
         self.wake.notify_one();
         Ok(())
@@ -205,7 +205,7 @@ impl Gateway {
         };
         let upstreams: Vec<_> = backends.into_iter().map(upstream).collect::<Result<_, _>>()?;
         let mut state = self.state.lock();
-        state.upstreams = state.scheduler.configure(specs).into_iter().zip(upstreams).collect();
+        state.upstreams = state.scheduler.set_backends(specs).into_iter().zip(upstreams).collect();
         self.wake.notify_one();
         Ok(())
     }
@@ -216,21 +216,21 @@ impl Gateway {
 
     /// The engine has lost its cache.
     pub fn restarted(&self, name: &str) {
-        self.tell(name, |scheduler, slot| scheduler.restarted(self.clock.now(), slot));
+        self.tell(name, |scheduler, slot| scheduler.note_restart(self.clock.now(), slot));
     }
 
     pub(crate) fn blame(&self, name: &str) {
-        self.tell(name, |scheduler, slot| scheduler.blame(self.clock.now(), slot));
+        self.tell(name, |scheduler, slot| scheduler.record_failure(self.clock.now(), slot));
     }
 
     /// Seconds since the backend was last seen to generate, for any client.
     pub fn silence(&self, name: &str) -> Option<f64> {
         let state = self.state.lock();
-        state.scheduler.silence(self.clock.now(), state.slot(name)?)
+        state.scheduler.seconds_since_progress(self.clock.now(), state.slot(name)?)
     }
 
     pub fn report(&self, name: &str, load: EngineLoad) {
-        self.tell(name, |scheduler, slot| scheduler.report(self.clock.now(), slot, load));
+        self.tell(name, |scheduler, slot| scheduler.report_load(self.clock.now(), slot, load));
     }
 
     /// Learns that one of a request's prompts is `tokens` long.
@@ -240,16 +240,16 @@ impl Gateway {
 
     /// From here on the budgets are shared. `name` is this gateway's, and no other's ever.
     pub fn share_as(&self, name: String) {
-        self.state.lock().scheduler.share_as(name);
+        self.state.lock().scheduler.join_siblings(name);
     }
 
     /// What to bring to the store, if the budgets are shared.
-    pub fn outgoing(&self) -> Option<Outgoing> {
-        self.state.lock().scheduler.outgoing(self.clock.now())
+    pub fn outgoing(&self) -> Option<ExchangeRequest> {
+        self.state.lock().scheduler.begin_exchange(self.clock.now())
     }
 
-    pub fn incoming(&self, incoming: Incoming) {
-        self.state.lock().scheduler.incoming(self.clock.now(), incoming);
+    pub fn incoming(&self, incoming: ExchangeReply) {
+        self.state.lock().scheduler.finish_exchange(self.clock.now(), incoming);
         self.wake.notify_one();
     }
 
@@ -294,12 +294,17 @@ impl Gateway {
     /// The healthy backends that serve a model.
     pub(crate) fn serving(&self, model: Option<&str>) -> Result<Vec<Arc<Upstream>>, Refusal> {
         let state = self.state.lock();
-        Ok(state.scheduler.serving(model)?.iter().map(|slot| state.upstreams[slot].clone()).collect())
+        Ok(state
+            .scheduler
+            .healthy_backends(model)?
+            .iter()
+            .map(|slot| state.upstreams[slot].clone())
+            .collect())
     }
 
     pub(crate) fn stored_at(&self, response: u64) -> Option<Arc<Upstream>> {
         let mut state = self.state.lock();
-        let slot = state.scheduler.stored_at(self.clock.now(), response)?;
+        let slot = state.scheduler.backend_storing(self.clock.now(), response)?;
         Some(state.upstreams[&slot].clone())
     }
 }

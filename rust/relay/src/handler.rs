@@ -9,7 +9,7 @@ use http::request::Parts;
 use http::uri::PathAndQuery;
 use http::{Method, Response};
 use hyper::body::Body;
-use kvgate_core::{Job, ReadError, Refusal, Request, Route, read};
+use kvgate_core::{Job, ReadError, Refusal, Request, Route, read_request};
 
 use crate::attempt::Attempt;
 use crate::endpoint::Endpoint;
@@ -78,7 +78,7 @@ impl Gateway {
                 let mut request = read_body(route, &message.body).await?;
                 // A listed route may take a form, which has no place for a salt.
                 if rules.config.isolate_tenants
-                    && (route != Route::Other || read(route, &message.body).is_ok())
+                    && (route != Route::Other || read_request(route, &message.body).is_ok())
                 {
                     message.body = edit::salted(&message.body, caller.tenant)?;
                     request = read_body(route, &message.body).await?;
@@ -90,7 +90,7 @@ impl Gateway {
                 let job = Job {
                     tenant,
                     share,
-                    class,
+                    priority: class,
                     session,
                     ..Job::new(request, message.body.len(), self.clock.now())
                 };
@@ -142,12 +142,12 @@ impl Gateway {
 
 async fn read_body(route: Route, body: &Bytes) -> Result<Request, ReadError> {
     let result = if body.len() <= READ_INLINE {
-        read(route, body)
+        read_request(route, body)
     } else {
         let body = body.clone();
-        let reading = tokio::task::spawn_blocking(move || read(route, &body));
+        let reading = tokio::task::spawn_blocking(move || read_request(route, &body));
         reading.await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
     };
     // A listed route may take a form or a file, which then counts as a request with no prompt.
-    result.or_else(|error| if route == Route::Other { read(route, b"{}") } else { Err(error) })
+    result.or_else(|error| if route == Route::Other { read_request(route, b"{}") } else { Err(error) })
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use http::Response;
-use kvgate_core::{Count, Fault, Job, Placement, Refusal, Route, key};
+use kvgate_core::{EngineCount, Fault, Job, Placement, Refusal, Route, key};
 
 use crate::attempt::Attempt;
 use crate::error::Error;
@@ -59,7 +59,7 @@ impl Gateway {
                 }
                 // The response that it continues is older than this gateway, and may be on another backend.
                 Ok((404, reply)) if matches!(stored, Some(None)) => {
-                    job.avoid.push(backend_key);
+                    job.failed_backends.push(backend_key);
                     last_failure = Some(Ok(reply));
                     continue;
                 }
@@ -97,7 +97,7 @@ impl Gateway {
             if setback == Setback::Error {
                 suspect = Some(upstream);
             }
-            job.avoid.push(backend_key);
+            job.failed_backends.push(backend_key);
             last_failure = Some(failure);
         }
     }
@@ -115,12 +115,13 @@ impl Gateway {
                 }
                 Entry::CountFirst { upstream, prompt } => {
                     let tokens = Box::pin(self.count(&upstream, message, &job.request, prompt)).await;
-                    job.count = tokens.map_or(Count::Unavailable, |tokens| Count::Exact { prompt, tokens });
+                    job.engine_count = tokens
+                        .map_or(EngineCount::Unavailable, |tokens| EngineCount::Exact { prompt, tokens });
                 }
             }
         };
         if admitted.is_ok() {
-            self.stats.queue_wait[job.class as usize].observe(waited);
+            self.stats.queue_wait[job.priority as usize].observe(waited);
             self.stats.retries.fetch_add((record.attempts > 0).into(), Relaxed);
         }
         admitted

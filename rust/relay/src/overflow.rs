@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use kvgate_core::{Count, Job, Placement};
+use kvgate_core::{EngineCount, Job, Placement};
 
 use crate::error::Error;
 use crate::gateway::Gateway;
@@ -37,8 +37,8 @@ impl Overflow {
         if job.request.truncate.is_some() || !PHRASES.iter().any(|phrase| said.contains(phrase)) {
             return None;
         }
-        let tokens = match job.count {
-            Count::Exact { prompt, tokens } if prompt == position => tokens,
+        let tokens = match job.engine_count {
+            EngineCount::Exact { prompt, tokens } if prompt == position => tokens,
             _ if job.request.prompts[position].is_exact() && job.request.previous_response.is_none() => {
                 estimate as u32
             }
@@ -60,6 +60,6 @@ impl Overflow {
     /// Tells the scheduler that the request now has this output limit.
     pub fn apply(&self, job: &mut Job, output: u64) {
         Arc::make_mut(&mut job.request).max_tokens = Some(output as u32);
-        job.count = Count::Exact { prompt: self.prompt.0, tokens: self.prompt.1 };
+        job.engine_count = EngineCount::Exact { prompt: self.prompt.0, tokens: self.prompt.1 };
     }
 }

@@ -8,7 +8,7 @@ use std::time::SystemTime;
 
 use http::uri::PathAndQuery;
 use http::{HeaderValue, Method};
-use kvgate_core::{Class, Placement, Time, Usage};
+use kvgate_core::{Placement, Priority, Time, Usage};
 use serde_json::json;
 
 use crate::access::Tenant;
@@ -46,7 +46,7 @@ pub(crate) struct Record {
     pub trace: Option<HeaderValue>,
     pub began: Time,
     pub tenant: Option<Arc<Tenant>>,
-    pub class: Class,
+    pub class: Priority,
     /// Kept for the log alone.
     pub model: Option<String>,
     pub has_body: bool,
@@ -73,7 +73,7 @@ impl Record {
             trace: rules.config.access_log.then(|| own(head.headers.get("traceparent")?)).flatten(),
             began: gateway.clock.now(),
             tenant: None,
-            class: Class::default(),
+            class: Priority::default(),
             model: None,
             has_body: false,
             queued: 0.0,

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 use kvgate_core::{
-    BackendSpec, Config, CostModel, Count, EngineLoad, Job, Refusal, Reservation, Scheduler, Submitted,
+    BackendSpec, Config, CostModel, EngineCount, EngineLoad, Job, Refusal, Reservation, Scheduler, Submitted,
     Ticket, key,
 };
 use kvgate_sim::EngineKind;
@@ -67,7 +67,7 @@ impl VirtualGateway {
                     if reservation.wants_count {
                         self.scheduler.calibrate(now, &job.request, 0, prompt_tokens);
                     }
-                    reservation.sent();
+                    reservation.mark_sent();
                     let replica = reservation.backend;
                     self.running.insert(id, Running { reservation, events: 0, text: 0 });
                     RouterAction::Dispatch { id, backend: replica }
@@ -80,7 +80,7 @@ impl VirtualGateway {
 
 impl Router for VirtualGateway {
     fn start(&mut self, replicas: &[BackendFacts]) {
-        self.scheduler.configure(replicas.iter().enumerate().map(spec).collect());
+        self.scheduler.set_backends(replicas.iter().enumerate().map(spec).collect());
     }
 
     fn arrive(&mut self, now: Duration, arrival: &Arrival<'_>) {
@@ -92,14 +92,15 @@ impl Router for VirtualGateway {
             RequestKind::Chat => kvgate_core::Route::Chat,
             RequestKind::Embeddings => kvgate_core::Route::Embeddings,
         };
-        let request = kvgate_core::read(route, arrival.body).expect("a workload writes valid requests");
+        let request =
+            kvgate_core::read_request(route, arrival.body).expect("a workload writes valid requests");
         let mut job = Job::new(request, arrival.body.len(), now);
         job.tenant = key(arrival.tenant.as_bytes());
         loop {
             match self.scheduler.submit(now, &job) {
                 Ok(Submitted::CountFirst { prompt, .. }) => {
                     self.scheduler.calibrate(now, &job.request, prompt, prompt_tokens);
-                    job.count = Count::Exact { prompt, tokens: prompt_tokens };
+                    job.engine_count = EngineCount::Exact { prompt, tokens: prompt_tokens };
                 }
                 Ok(Submitted::Queued(ticket)) => {
                     self.waiting.insert(ticket.id(), Waiting { id, ticket, job, prompt_tokens });
@@ -115,7 +116,7 @@ impl Router for VirtualGateway {
             (*events, *text) = (*events + traffic.events, *text + traffic.text);
             // The relay first measures the text in the fourth event.
             let event_text = if *events < 4 { 0.0 } else { *text as f32 / (*events - 1) as f32 };
-            reservation.advance(now.as_secs_f64(), *events, event_text);
+            reservation.report_progress(now.as_secs_f64(), *events, event_text);
         }
     }
 
@@ -145,7 +146,7 @@ impl Router for VirtualGateway {
             preemptions: Some(scrape.preemptions),
             generated_tokens: Some(scrape.generated_tokens),
         };
-        self.scheduler.report(now.as_secs_f64(), replica, load);
+        self.scheduler.report_load(now.as_secs_f64(), replica, load);
     }
 
     fn poll(&mut self, now: Duration) -> Option<RouterAction> {

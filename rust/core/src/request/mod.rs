@@ -6,7 +6,7 @@ mod read;
 mod tests;
 
 pub use pieces::{FEATURES, Feature, Prompt};
-pub use read::{MAX_DEPTH, MAX_PROMPTS, ReadError, read};
+pub use read::{MAX_DEPTH, MAX_PROMPTS, ReadError, read_request};
 
 /// The inference APIs. Each names its prompt and its output limit in its own way.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

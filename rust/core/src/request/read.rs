@@ -41,7 +41,7 @@ impl From<JiterError> for ReadError {
 
 type Result<T = ()> = std::result::Result<T, ReadError>;
 
-pub fn read(route: Route, body: &[u8]) -> Result<Request> {
+pub fn read_request(route: Route, body: &[u8]) -> Result<Request> {
     use JsonErrorType::{LoneLeadingSurrogateInHexEscape, UnexpectedEndOfHexEscape};
     match Reader::new(body).request(route) {
         // JavaScript clients cut strings through an emoji, and the engines' parsers accept the half.

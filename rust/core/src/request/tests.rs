@@ -3,7 +3,7 @@ use serde_json::{Value, json};
 use super::*;
 
 fn parse(route: Route, body: &Value) -> Request {
-    read(route, body.to_string().as_bytes()).unwrap()
+    read_request(route, body.to_string().as_bytes()).unwrap()
 }
 
 fn hashes(route: Route, body: &Value) -> Vec<u64> {
@@ -50,7 +50,7 @@ fn each_spelling_of_the_output_limit_is_read() {
         (r#"{"max\u005ftokens": 7}"#, Some(7)),
     ];
     for (body, expected) in rows {
-        assert_eq!(read(Route::Chat, body.as_bytes()).unwrap().max_tokens, expected, "{body}");
+        assert_eq!(read_request(Route::Chat, body.as_bytes()).unwrap().max_tokens, expected, "{body}");
     }
 }
 
@@ -78,7 +78,7 @@ fn spacing_escapes_and_key_order_do_not_change_a_prefix() {
     let other = "\u{feff}".to_owned()
         + r#"{ "messages": [ {"content": [{"text": "\u00e9\/\u4e16", "type": "text", "cache_control": {}}],
             "role": "user"} ], "tools": [ { "a" : 1 } ], "cache_salt": null, "model": "m" }"#;
-    let [plain, other] = [plain, &other].map(|body| read(Route::Chat, body.as_bytes()).unwrap());
+    let [plain, other] = [plain, &other].map(|body| read_request(Route::Chat, body.as_bytes()).unwrap());
     assert_eq!(plain.prompts[0].hashes, other.prompts[0].hashes);
 }
 
@@ -135,7 +135,7 @@ fn the_other_apis_are_counted() {
 #[test]
 fn a_text_prompts_span_is_its_json_string() {
     let body = "\u{feff}{\"prompt\": [ \"a\",  \"b\\n\" ]}";
-    let span = read(Route::Completions, body.as_bytes()).unwrap().prompts[1].span.clone().unwrap();
+    let span = read_request(Route::Completions, body.as_bytes()).unwrap().prompts[1].span.clone().unwrap();
     assert_eq!(&body[span], r#""b\n""#);
 }
 
@@ -143,7 +143,7 @@ fn a_text_prompts_span_is_its_json_string() {
 fn what_the_engines_parse_is_accepted() {
     for body in [r#"{"prompt": "cut \ud83d"}"#, r#"{"user": "\ude00"}"#, r#"{"x": NaN, "prompt": {"a": 1}}"#]
     {
-        assert!(read(Route::Completions, body.as_bytes()).is_ok(), "{body}");
+        assert!(read_request(Route::Completions, body.as_bytes()).is_ok(), "{body}");
     }
 }
 
@@ -151,14 +151,14 @@ fn what_the_engines_parse_is_accepted() {
 fn a_lone_surrogate_changes_nothing_else_in_the_body() {
     let rest = r#""model": "\ud55c\\ud800", "prompt": "\ud83d\ude00 \uD55C"}"#;
     let [plain, cut] = [format!("{{{rest}"), format!(r#"{{"user": "\ud83d\ud83d\ude00\ude00", {rest}"#)]
-        .map(|body| read(Route::Completions, body.as_bytes()).unwrap());
+        .map(|body| read_request(Route::Completions, body.as_bytes()).unwrap());
     assert_eq!((cut.model, &cut.prompts[0].hashes), (plain.model, &plain.prompts[0].hashes));
 }
 
 #[test]
 fn a_later_null_takes_back_a_truncation() {
     let body = br#"{"truncate_prompt_tokens": 1, "truncate_prompt_tokens": null}"#;
-    assert_eq!(read(Route::Completions, body).unwrap().truncate, None);
+    assert_eq!(read_request(Route::Completions, body).unwrap().truncate, None);
 }
 
 #[test]
@@ -195,7 +195,7 @@ fn bad_bodies_name_their_cause() {
         (many.as_bytes(), "more than 65536 prompts"),
     ];
     for (body, expected) in rows {
-        let message = read(Route::Completions, body).unwrap_err().to_string();
+        let message = read_request(Route::Completions, body).unwrap_err().to_string();
         assert!(message.contains(expected), "{message}");
     }
 }

@@ -8,7 +8,7 @@ use crate::gates::{pace, pace_of};
 use crate::placement::Offer;
 use crate::queue::Waiter;
 use crate::request::Feature;
-use crate::reservation::{End, Placement, Progress, Reason, Reservation};
+use crate::reservation::{End, Placement, PlacementReason, Progress, Reservation};
 use crate::reserve::Forecast;
 use crate::share::Event;
 
@@ -121,21 +121,21 @@ impl Scheduler {
         }
     }
 
-    fn reason(&self, waiter: &Waiter, offer: &Offer) -> Reason {
+    fn reason(&self, waiter: &Waiter, offer: &Offer) -> PlacementReason {
         let key = self.fleet.backends[offer.slot].key;
         if waiter.continues.is_some_and(|(home, _)| home == key) {
-            Reason::StoredResponse
+            PlacementReason::StoredResponse
         } else if waiter.job.session.is_some_and(|session| self.sessions.peek(&session) == Some(&key)) {
-            Reason::Session
+            PlacementReason::Session
         } else if self.offers.len() == 1 {
-            Reason::OnlyBackend
+            PlacementReason::OnlyBackend
         } else {
             match self.config.policy {
-                Policy::RoundRobin => Reason::RoundRobin,
+                Policy::RoundRobin => PlacementReason::RoundRobin,
                 Policy::Prefix if self.offers.iter().any(|other| other.uncached > offer.uncached) => {
-                    Reason::Prefix
+                    PlacementReason::Prefix
                 }
-                _ => Reason::Load,
+                _ => PlacementReason::Load,
             }
         }
     }

@@ -9,7 +9,7 @@ use crate::gates::pace;
 use crate::index::Holder;
 use crate::queue::{Queue, Waiter};
 use crate::share::lease::{LEASE_SECONDS, Lease, fair_lease};
-use crate::share::{Event, Heard, Incoming, Outgoing, Use, Uses, Want};
+use crate::share::{Event, ExchangeReply, ExchangeRequest, Heard, Use, Uses, Want};
 use crate::{Time, key};
 
 /// Seconds between exchanges: while a request lacks a lease, while any runs, and otherwise.
@@ -66,13 +66,13 @@ impl Sharing {
 
 impl Scheduler {
     /// From here on the budgets are shared. `name` is this gateway's, and no other's ever.
-    pub fn share_as(&mut self, name: String) {
+    pub fn join_siblings(&mut self, name: String) {
         self.sharing = Some(Sharing { name, ..Sharing::default() });
         self.keep_leases(0.0);
     }
 
     /// Gives up at once the part of each lease that it is about to hand back.
-    pub fn outgoing(&mut self, now: Time) -> Option<Outgoing> {
+    pub fn begin_exchange(&mut self, now: Time) -> Option<ExchangeRequest> {
         self.read_notes(now);
         self.keep_leases(now);
         let sharing = self.sharing.as_mut()?;
@@ -126,11 +126,11 @@ impl Scheduler {
         } else {
             INTERVALS.2
         };
-        Some(Outgoing { asks, uses, events: sharing.outbox.clone(), interval })
+        Some(ExchangeRequest { asks, uses, events: sharing.outbox.clone(), interval })
     }
 
     /// The answer to the last `outgoing`.
-    pub fn incoming(&mut self, now: Time, incoming: Incoming) {
+    pub fn finish_exchange(&mut self, now: Time, incoming: ExchangeReply) {
         let Some(sharing) = &mut self.sharing else { return };
         let (events, size) = std::mem::take(&mut sharing.sent);
         sharing.outbox.drain(..events);

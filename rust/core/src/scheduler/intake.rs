@@ -3,7 +3,7 @@
 use super::Scheduler;
 use crate::backend::Backend;
 use crate::config::{Admission, Mechanism};
-use crate::job::{Count, Job, Price, Refusal};
+use crate::job::{EngineCount, Job, Price, Refusal};
 use crate::queue::{LaneId, Target, Waiter};
 use crate::reservation::Ticket;
 use crate::{Time, key};
@@ -36,19 +36,23 @@ impl Scheduler {
             Price::new(job, &self.fleet.families[&pool.family].estimator, carried, self.config.admission);
 
         let members = pool.backends.iter().map(|&slot| (slot, &self.fleet.backends[slot]));
-        let usable = members.clone().filter(|(_, b)| b.health.is_good() && !job.avoid.contains(&b.key));
+        let usable =
+            members.clone().filter(|(_, b)| b.health.is_good() && !job.failed_backends.contains(&b.key));
         let (idlest, _) = usable.clone().min_by_key(|(_, b)| b.sequences).ok_or(Refusal::NoBackend)?;
         let admits = self.config.admission.holds_back();
         if admits && request.truncate.is_none() && request.previous_response.is_none() {
             // Backends that are down count: a prompt is too long only if it could never run.
             let limits = members.map(|(_, backend)| backend.spec.prompt_limit());
-            let (limit, pool) = limits.clone().max().unwrap_or((u64::MAX, false));
+            let (limit, by_kv_cache) = limits.clone().max().unwrap_or((u64::MAX, false));
             let tokens = price.longest_tokens;
             if price.longest_is_exact && tokens > limit {
-                return Err(Refusal::TooLong { tokens, limit, pool });
+                return Err(Refusal::TooLong { tokens, limit, by_kv_cache });
             }
             let in_doubt = |(other, _)| other < price.longest_at_most && (other == limit || other >= tokens);
-            if job.count == Count::NotAsked && !price.longest_is_exact && limits.clone().any(in_doubt) {
+            if job.engine_count == EngineCount::NotAsked
+                && !price.longest_is_exact
+                && limits.clone().any(in_doubt)
+            {
                 return Ok(Submitted::CountFirst { backend: idlest, prompt: price.longest });
             }
         }
@@ -58,8 +62,8 @@ impl Scheduler {
         let seconds = self
             .config
             .ttft_targets
-            .get(request.model.as_deref(), job.class)
-            .filter(|_| self.config.admission != Admission::Off && job.avoid.is_empty());
+            .get(request.model.as_deref(), job.priority)
+            .filter(|_| self.config.admission != Admission::Off && job.failed_backends.is_empty());
         let target = seconds.map(|seconds| {
             let uncached = |backend: &Backend| -> f64 {
                 price
@@ -82,7 +86,7 @@ impl Scheduler {
         });
         let tenant = if self.config.uses(Mechanism::Fairness) { job.tenant } else { 0 };
         let adapter = pool.is_adapter.then_some(pool_id);
-        let lane = LaneId { class: job.class, tenant, pool: pool_id };
+        let lane = LaneId { class: job.priority, tenant, pool: pool_id };
         if self.queue.waiters.is_empty() {
             self.queued_since = now;
         }

@@ -97,14 +97,14 @@ impl Scheduler {
 
     /// Makes `specs` the fleet, and returns their slots. A backend that stays keeps its ledger, even if
     /// its budget is now below what it holds.
-    pub fn configure(&mut self, specs: Vec<BackendSpec>) -> Vec<usize> {
+    pub fn set_backends(&mut self, specs: Vec<BackendSpec>) -> Vec<usize> {
         let slots = self.fleet.configure(specs);
         self.lease_new_backends();
         slots
     }
 
     /// Requests that wait already keep their deadlines.
-    pub fn reconfigure(&mut self, config: Config) {
+    pub fn set_config(&mut self, config: Config) {
         self.config = config;
     }
 
@@ -113,13 +113,13 @@ impl Scheduler {
     }
 
     /// The engine has lost its cache.
-    pub fn restarted(&mut self, now: Time, slot: usize) {
+    pub fn note_restart(&mut self, now: Time, slot: usize) {
         self.read_notes(now);
         self.with(slot, |backend| backend.restart(now));
     }
 
     /// The backend answered with an error a request that another then served.
-    pub fn blame(&mut self, now: Time, slot: usize) {
+    pub fn record_failure(&mut self, now: Time, slot: usize) {
         self.read_notes(now);
         if self.fleet.backends.get_mut(slot).is_some_and(|backend| backend.health.failed()) {
             self.fleet.eject(slot, now);
@@ -127,11 +127,11 @@ impl Scheduler {
     }
 
     /// Seconds since the backend was last seen to generate, for any client.
-    pub fn silence(&self, now: Time, slot: usize) -> Option<f64> {
+    pub fn seconds_since_progress(&self, now: Time, slot: usize) -> Option<f64> {
         Some(now - self.fleet.backends.get(slot)?.health.progress_at?)
     }
 
-    pub fn report(&mut self, now: Time, slot: usize, load: EngineLoad) {
+    pub fn report_load(&mut self, now: Time, slot: usize, load: EngineLoad) {
         self.read_notes(now);
         self.presume_progress(now, slot);
         self.with(slot, |backend| backend.report(now, load));
@@ -147,13 +147,13 @@ impl Scheduler {
     }
 
     /// The slot of the backend that stores a response.
-    pub fn stored_at(&mut self, now: Time, response: u64) -> Option<usize> {
+    pub fn backend_storing(&mut self, now: Time, response: u64) -> Option<usize> {
         self.read_notes(now);
         self.fleet.serving(self.responses.get(&response)?.0)
     }
 
     /// The slots of the healthy backends that serve a model.
-    pub fn serving(&self, model: Option<&str>) -> Result<Vec<usize>, Refusal> {
+    pub fn healthy_backends(&self, model: Option<&str>) -> Result<Vec<usize>, Refusal> {
         let slots = self.fleet.pools[&self.fleet.pool_for(model)?].backends.iter().copied();
         let slots: Vec<usize> = slots.filter(|&slot| self.fleet.backends[slot].health.is_good()).collect();
         if slots.is_empty() { Err(Refusal::NoBackend) } else { Ok(slots) }
@@ -178,7 +178,7 @@ impl Scheduler {
         }
     }
 
-    pub fn waiting(&self) -> usize {
+    pub fn queue_len(&self) -> usize {
         self.queue.waiters.len()
     }
 

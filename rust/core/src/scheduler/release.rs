@@ -141,10 +141,10 @@ impl Scheduler {
         let members = pool.backends.iter().map(|&slot| (slot, &self.fleet.backends[slot]));
         let healthy = members.filter(|(_, backend)| backend.health.is_good());
         // The backends that a retry was waiting for may have gone since.
-        if healthy.clone().all(|(_, backend)| waiter.job.avoid.contains(&backend.key)) {
-            waiter.job.avoid.clear();
+        if healthy.clone().all(|(_, backend)| waiter.job.failed_backends.contains(&backend.key)) {
+            waiter.job.failed_backends.clear();
         }
-        let usable = healthy.filter(|(_, backend)| !waiter.job.avoid.contains(&backend.key));
+        let usable = healthy.filter(|(_, backend)| !waiter.job.failed_backends.contains(&backend.key));
         // A prompt that seems too long for all of them goes to one of the largest, whose engine decides.
         let largest = usable.clone().map(|(_, backend)| backend.spec.prompt_limit().0).max()?;
         let prompt = waiter.price.longest_tokens.min(largest);

@@ -75,7 +75,7 @@ pub enum Event {
 
 /// What a gateway brings to the store.
 #[derive(Debug, Serialize)]
-pub struct Outgoing {
+pub struct ExchangeRequest {
     /// For each backend: what it must keep, what it would like, and the whole budget.
     pub asks: BTreeMap<u64, (u64, u64, u64)>,
     pub uses: Uses,
@@ -86,7 +86,7 @@ pub struct Outgoing {
 
 /// What it comes back with.
 #[derive(Debug, Deserialize)]
-pub struct Incoming {
+pub struct ExchangeReply {
     /// The store's time, in milliseconds.
     pub time: i64,
     /// The store did not know this gateway. If it has just lost its data, it knows none of the others either.

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use kvgate_core::{
     BackendSnapshot, BackendSpec, Config, Job, Refusal, Reservation, Route, Scheduler, Submitted, Ticket,
-    Usage, read,
+    Usage, read_request,
 };
 use proptest::test_runner::{Config as Cases, RngSeed};
 use serde_json::json;
@@ -40,7 +40,7 @@ pub struct Rig {
 impl Rig {
     pub fn new(config: Config, specs: Vec<BackendSpec>) -> Self {
         let mut scheduler = Scheduler::new(config, || {});
-        scheduler.configure(specs);
+        scheduler.set_backends(specs);
         Self {
             scheduler,
             now: 0.0,
@@ -52,7 +52,7 @@ impl Rig {
 
     pub fn job(&self, prompt: &[u32], max_tokens: u32) -> Job {
         let body = json!({"model": "m", "prompt": prompt, "max_tokens": max_tokens}).to_string();
-        Job::new(read(Route::Completions, body.as_bytes()).unwrap(), body.len(), self.now)
+        Job::new(read_request(Route::Completions, body.as_bytes()).unwrap(), body.len(), self.now)
     }
 
     pub fn submit(&mut self, job: &Job) -> u64 {
@@ -83,7 +83,7 @@ impl Rig {
             self.waiting.remove(&decision.ticket).expect("one decision for each ticket").settle();
             match decision.outcome {
                 Ok(mut reservation) => {
-                    reservation.sent();
+                    reservation.mark_sent();
                     self.running.insert(decision.ticket, reservation);
                 }
                 Err(refusal) => drop(self.refused.insert(decision.ticket, refusal)),
