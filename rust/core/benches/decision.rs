@@ -1,7 +1,10 @@
 //! How the cost of one decision grows with the fleet, the prompt and the queue.
 
 use criterion::{BatchSize, BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
-use kvgate_core::{BackendSpec, Config, Job, Route, Scheduler, Submitted, Ticket, Usage, read_request};
+use kvgate_core::{
+    BackendId, BackendSpec, Config, Job, Route, Scheduler, Submitted, TenantId, Ticket, Time, Usage,
+    read_request,
+};
 
 const QUEUE_SIZE: usize = 10_000;
 const SENTENCE: &str = "The harbour report was read in winter, and nobody agreed. ";
@@ -13,7 +16,7 @@ fn body(name: usize, bytes: usize) -> Vec<u8> {
 }
 
 fn job(body: &[u8]) -> Job {
-    Job::new(read_request(Route::Completions, body).unwrap(), body.len(), 0.0)
+    Job::new(read_request(Route::Completions, body).unwrap(), body.len(), Time::START)
 }
 
 fn spec(number: usize, max_sequences: Option<u32>) -> BackendSpec {
@@ -26,6 +29,14 @@ fn spec(number: usize, max_sequences: Option<u32>) -> BackendSpec {
     }
 }
 
+fn id(number: usize) -> BackendId {
+    BackendId::named(&number.to_string())
+}
+
+fn tenant(number: usize) -> TenantId {
+    TenantId::named(&number.to_le_bytes())
+}
+
 fn fleet(backends: usize, max_sequences: Option<u32>) -> Scheduler {
     let mut scheduler = Scheduler::new(Config { queue_size: QUEUE_SIZE, ..Config::default() }, || {});
     scheduler.set_backends((0..backends).map(|number| spec(number, max_sequences)).collect());
@@ -33,7 +44,7 @@ fn fleet(backends: usize, max_sequences: Option<u32>) -> Scheduler {
 }
 
 fn submit(scheduler: &mut Scheduler, job: &Job) -> Ticket {
-    let Ok(Submitted::Queued(ticket)) = scheduler.submit(0.0, job) else { panic!("not queued") };
+    let Ok(Submitted::Queued(ticket)) = scheduler.submit(Time::START, job) else { panic!("not queued") };
     ticket
 }
 
@@ -41,22 +52,24 @@ fn submit(scheduler: &mut Scheduler, job: &Job) -> Ticket {
 fn cycle(scheduler: &mut Scheduler, job: &Job) {
     let mut decisions = Vec::new();
     submit(scheduler, job).settle();
-    scheduler.step(0.0, &mut decisions);
+    scheduler.step(Time::START, &mut decisions);
     assert_eq!(decisions.len(), 1);
-    decisions.remove(0).outcome.unwrap().finish(0.0, Usage::default());
+    decisions.remove(0).outcome.unwrap().finish(Time::START, Usage::default());
 }
 
 fn by_backends(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("backends");
     let jobs: Vec<Job> = (0..4096).map(|name| job(&body(name, 2048))).collect();
+    // Backends that recovered this long ago are past their slow start.
+    let long_ago = Time::START - 60.0;
     for backends in [4, 16, 64, 256] {
         let (mut scheduler, mut jobs) = (fleet(backends, None), jobs.iter().cycle());
         // Every backend has to hold something, or there would be nothing to match.
         for slot in 0..backends {
-            (0..backends).for_each(|other| scheduler.set_healthy(-60.0, other, other == slot));
+            (0..backends).for_each(|other| scheduler.set_healthy(long_ago, id(other), other == slot));
             cycle(&mut scheduler, jobs.next().unwrap());
         }
-        (0..backends).for_each(|slot| scheduler.set_healthy(-60.0, slot, true));
+        (0..backends).for_each(|slot| scheduler.set_healthy(long_ago, id(slot), true));
         group.bench_function(BenchmarkId::from_parameter(backends), |bencher| {
             bencher.iter(|| cycle(&mut scheduler, jobs.next().unwrap()));
         });
@@ -84,7 +97,7 @@ fn by_queue(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("queued");
     for (queued, tenants) in [(0, 1), (100, 1), (10_000, 1), (10_000, 1000)] {
         let jobs: Vec<Job> =
-            (0..4096).map(|name| Job { tenant: name as u64 % tenants, ..job(&body(name, 2048)) }).collect();
+            (0..4096).map(|name| Job { tenant: tenant(name % tenants), ..job(&body(name, 2048)) }).collect();
         let (mut scheduler, mut jobs) = (fleet(1, Some(1)), jobs.iter().cycle());
         jobs.by_ref().take(queued).for_each(|job| submit(&mut scheduler, job).settle());
         group.bench_function(format!("{queued} of {tenants} tenants"), |bencher| {
@@ -101,16 +114,16 @@ fn by_tenants_when_full(criterion: &mut Criterion) {
     for ((lack, max_sequences, now), tenants) in cases.into_iter().flat_map(|case| [(case, 1), (case, 1000)])
     {
         let jobs: Vec<Job> =
-            (0..4096).map(|name| Job { tenant: name as u64 % tenants, ..job(&body(name, 2048)) }).collect();
+            (0..4096).map(|name| Job { tenant: tenant(name % tenants), ..job(&body(name, 2048)) }).collect();
         let (mut scheduler, mut jobs, mut running) = (fleet(1, None), jobs.iter().cycle(), Vec::new());
         scheduler.set_backends(vec![BackendSpec { budget: Some(1000), ..spec(0, max_sequences) }]);
         jobs.by_ref().take(QUEUE_SIZE + 10).for_each(|job| submit(&mut scheduler, job).settle());
-        scheduler.step(now, &mut running);
+        scheduler.step(Time::START + now, &mut running);
         group.bench_function(format!("{lack}, {tenants} tenants"), |bencher| {
             bencher.iter(|| {
                 let mut refused = Vec::new();
                 submit(&mut scheduler, jobs.next().unwrap()).settle();
-                scheduler.step(now, &mut refused);
+                scheduler.step(Time::START + now, &mut refused);
                 assert!(refused.len() == 1 && refused[0].outcome.is_err());
             });
         });

@@ -5,8 +5,10 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use slab::Slab;
 
+use crate::Time;
 use crate::engine_load::{EngineLoad, Feedback, Own};
 use crate::health::Health;
+use crate::ids::{BackendId, TenantId};
 use crate::index::{Index, Pin};
 use crate::job::Price;
 use crate::outlook::Outlook;
@@ -19,7 +21,6 @@ use crate::share::mirror::Mirror;
 use crate::share::{Event, Use};
 use crate::spec::BackendSpec;
 use crate::speed::{Speed, Work};
-use crate::{Time, key};
 
 /// Seconds between two looks at the requests that show no progress.
 pub(crate) const PRESUME_EVERY: f64 = 0.1;
@@ -44,7 +45,7 @@ pub(crate) struct Charge {
 pub(crate) struct Flight {
     pub request: Arc<Request>,
     pub family: u64,
-    pub tenant: u64,
+    pub tenant: TenantId,
     /// Its number among all admissions.
     pub turn: u64,
     /// The key of its LoRA adapter.
@@ -77,7 +78,7 @@ pub(crate) struct Checkpoint {
 
 pub(crate) struct Backend {
     pub spec: BackendSpec,
-    pub key: u64,
+    pub key: BackendId,
     pub health: Health,
     /// No longer configured; it goes with its last flight.
     pub retired: bool,
@@ -112,7 +113,7 @@ pub(crate) struct Backend {
 impl Backend {
     pub fn new(spec: BackendSpec) -> Self {
         Self {
-            key: key(spec.name.as_bytes()),
+            key: BackendId::named(&spec.name),
             spec,
             health: Health::default(),
             retired: false,
@@ -127,11 +128,11 @@ impl Backend {
             totals: Charge::default(),
             speed: Speed::default(),
             feedback: Feedback::default(),
-            paced_until: 0.0,
-            presumed_at: 0.0,
-            timed_at: 0.0,
+            paced_until: Time::START,
+            presumed_at: Time::START,
+            timed_at: Time::START,
             joins: 0.0,
-            joined_at: -1.0,
+            joined_at: Time::START - 1.0,
             last_turn: 0,
             prompt_tokens: 0,
             matched_tokens: 0,

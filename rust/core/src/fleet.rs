@@ -7,10 +7,11 @@ use slab::Slab;
 
 use crate::backend::Backend;
 use crate::estimate::Estimator;
+use crate::ids::BackendId;
 use crate::job::Refusal;
 use crate::rate::Rate;
 use crate::spec::BackendSpec;
-use crate::{Time, key};
+use crate::{Time, stable_hash};
 
 /// The pool for requests that name no model.
 const ALL: u64 = 0;
@@ -31,7 +32,7 @@ pub(crate) struct Family {
     pub name: String,
     pub estimator: Estimator,
     /// When the estimator last had, or asked for, a true count.
-    pub counted_at: Option<f64>,
+    pub counted_at: Option<Time>,
     /// Learned from streams that carry `usage`: speculative decoding puts several tokens in an event.
     pub tokens_an_event: Option<f64>,
     pub admitted: Rate,
@@ -47,8 +48,8 @@ pub(crate) struct Fleet {
 }
 
 impl Fleet {
-    /// Makes `specs` the fleet. A backend that stays, by name, keeps its ledger. Returns their slots.
-    pub fn configure(&mut self, specs: Vec<BackendSpec>) -> Vec<usize> {
+    /// Makes `specs` the fleet. A backend that stays, by name, keeps its ledger.
+    pub fn configure(&mut self, specs: Vec<BackendSpec>) {
         for (_, backend) in &mut self.backends {
             backend.retired = true;
         }
@@ -60,9 +61,9 @@ impl Fleet {
         for &slot in &slots {
             let models = &self.backends[slot].spec.models;
             let base = models.first().map_or("", String::as_str);
-            let family = key(base.as_bytes());
+            let family = stable_hash(base.as_bytes());
             self.families.entry(family).or_default().name = base.to_owned();
-            let mut pools: BTreeSet<u64> = models.iter().map(|model| key(model.as_bytes())).collect();
+            let mut pools: BTreeSet<u64> = models.iter().map(|model| stable_hash(model.as_bytes())).collect();
             if models.is_empty() {
                 unlisted.push(slot);
                 pools.insert(UNLISTED);
@@ -80,7 +81,6 @@ impl Fleet {
             pool.backends.extend(&unlisted);
         }
         self.families.retain(|&family, _| self.pools.values().any(|pool| pool.family == family));
-        slots
     }
 
     fn upsert(&mut self, mut spec: BackendSpec) -> usize {
@@ -94,7 +94,7 @@ impl Fleet {
     }
 
     pub fn pool_for(&self, model: Option<&str>) -> Result<u64, Refusal> {
-        let listed = |name: &str| Some(key(name.as_bytes())).filter(|id| self.pools.contains_key(id));
+        let listed = |name: &str| Some(stable_hash(name.as_bytes())).filter(|id| self.pools.contains_key(id));
         let pool = match model {
             // SGLang names an adapter `base:adapter`.
             Some(model) => listed(model).or_else(|| listed(model.split_once(':')?.0)).unwrap_or(UNLISTED),
@@ -124,11 +124,8 @@ impl Fleet {
         }
     }
 
-    /// The slot of the backend with this key, if it can take requests.
-    pub fn serving(&self, key: u64) -> Option<usize> {
-        self.backends
-            .iter()
-            .find(|(_, b)| b.key == key && b.health.is_good() && !b.retired)
-            .map(|(slot, _)| slot)
+    /// The slot of a backend that is still configured.
+    pub fn slot(&self, key: BackendId) -> Option<usize> {
+        self.backends.iter().find(|(_, b)| b.key == key && !b.retired).map(|(slot, _)| slot)
     }
 }

@@ -235,7 +235,7 @@ impl Index {
 
     /// The engine has lost its cache. Pins stay, since their requests still have to end.
     pub fn forget(&mut self) {
-        self.expire(Time::INFINITY);
+        self.expire(Time::from_seconds(f64::INFINITY));
         for (_, node) in &mut self.nodes {
             node.computed = false;
         }

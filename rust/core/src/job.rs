@@ -5,6 +5,7 @@ use std::sync::Arc;
 use crate::Time;
 use crate::config::{Admission, Priority};
 use crate::estimate::Estimator;
+use crate::ids::{BackendId, SessionId, TenantId};
 use crate::index::Chain;
 use crate::request::Request;
 
@@ -14,13 +15,13 @@ pub struct Job {
     /// Stays the same over retries, so that a retry keeps its place and its deadline.
     pub arrived: Time,
     pub body_bytes: usize,
-    pub tenant: u64,
+    pub tenant: TenantId,
     /// The weight of its tenant against others.
     pub share: f64,
     pub priority: Priority,
-    pub session: Option<u64>,
+    pub session: Option<SessionId>,
     /// The keys of the backends that have already failed it.
-    pub failed_backends: Vec<u64>,
+    pub failed_backends: Vec<BackendId>,
     pub engine_count: EngineCount,
 }
 
@@ -32,7 +33,7 @@ impl Job {
             request: Arc::new(request),
             arrived,
             body_bytes,
-            tenant: 0,
+            tenant: TenantId::ANONYMOUS,
             share: 1.0,
             priority: Priority::default(),
             session: None,

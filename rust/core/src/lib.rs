@@ -13,6 +13,7 @@ mod fit;
 mod fleet;
 mod gates;
 mod health;
+mod ids;
 mod index;
 mod job;
 mod lengths;
@@ -29,23 +30,19 @@ mod share;
 mod snapshot;
 mod spec;
 mod speed;
+mod time;
 
 pub use config::{Admission, Config, Mechanism, Policy, Priority, TtftTargets};
 pub use cost::CostModel;
 pub use engine_load::EngineLoad;
+pub use ids::{BackendId, ResponseId, SessionId, TenantId, TicketId, stable_hash};
 pub use index::{Chain, Index, Match, Pin};
 pub use job::{EngineCount, Job, Refusal};
 pub use request::{Feature, MAX_DEPTH, MAX_PROMPTS, Prompt, ReadError, Request, Route, read_request};
 pub use reservation::{Fault, Placement, PlacementReason, Reservation, Ticket, Usage};
 pub use scheduler::{Decision, Scheduler, Submitted};
+pub use share::lease::LEASE_TTL_SECONDS;
 pub use share::{ExchangeReply, ExchangeRequest};
 pub use snapshot::{BackendSnapshot, Snapshot};
 pub use spec::BackendSpec;
-
-/// Seconds on the driver's monotonic clock.
-pub type Time = f64;
-
-/// Names something that a client or an operator chose, in the same way in every process.
-pub fn key(name: &[u8]) -> u64 {
-    xxhash_rust::xxh3::xxh3_64(name)
-}
+pub use time::Time;

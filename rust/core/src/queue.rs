@@ -10,20 +10,21 @@ use foldhash::HashMap;
 
 use crate::Time;
 use crate::config::Priority;
+use crate::ids::{BackendId, TenantId, TicketId};
 use crate::job::{Job, Price};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct LaneId {
     pub class: Priority,
-    pub tenant: u64,
+    pub tenant: TenantId,
     pub pool: u64,
 }
 
-/// A time in whole microseconds, which unlike a float has an order, and a ticket.
-pub(crate) type Place = (i64, u64);
+/// Equal times go by ticket.
+pub(crate) type Place = (Time, TicketId);
 
-fn place(time: Time, ticket: u64) -> Place {
-    ((time * 1e6) as i64, ticket)
+fn place(time: Time, ticket: TicketId) -> Place {
+    (time.truncated_to_microseconds(), ticket)
 }
 
 /// A request's place in the order of service: by class, then by its tenant's work so far, then by rank.
@@ -39,11 +40,11 @@ impl Turn {
     const FIRST: Self = Self {
         class: Priority::High,
         served: 0,
-        place: (i64::MIN, 0),
-        lane: LaneId { class: Priority::High, tenant: 0, pool: 0 },
+        place: (Time::from_seconds(f64::NEG_INFINITY), TicketId::MIN),
+        lane: LaneId { class: Priority::High, tenant: TenantId::ANONYMOUS, pool: 0 },
     };
 
-    pub fn ticket(self) -> u64 {
+    pub fn ticket(self) -> TicketId {
         self.place.1
     }
 }
@@ -62,11 +63,11 @@ pub(crate) struct Waiter {
     pub deadline: Time,
     pub target: Option<Target>,
     /// The key of the backend that stores the response which it continues, and that response's tokens.
-    pub continues: Option<(u64, u32)>,
+    pub continues: Option<(BackendId, u32)>,
     /// The key of its LoRA adapter.
     pub adapter: Option<u64>,
     /// The key of the backend that is being emptied for it.
-    pub claim: Option<u64>,
+    pub claim: Option<BackendId>,
 }
 
 #[derive(Clone, Copy)]
@@ -93,21 +94,21 @@ struct Share {
 
 #[derive(Default)]
 pub(crate) struct Queue {
-    pub waiters: HashMap<u64, Waiter>,
+    pub waiters: HashMap<TicketId, Waiter>,
     pub lanes: BTreeMap<LaneId, Lane>,
     /// The first of each lane, by pool.
     heads: BTreeSet<(u64, Turn)>,
     tails: BTreeSet<Tail>,
     deadlines: BTreeSet<Place>,
     pub bytes: usize,
-    shares: HashMap<(Priority, u64), Share>,
+    shares: HashMap<(Priority, TenantId), Share>,
     /// For each class, the `served` of the tenant that was last let through. A tenant that starts to wait
     /// starts from here, so being quiet earns no credit.
     clocks: [u64; 3],
 }
 
 impl Queue {
-    pub fn push(&mut self, ticket: u64, waiter: Waiter) {
+    pub fn push(&mut self, ticket: TicketId, waiter: Waiter) {
         let LaneId { class, tenant, .. } = waiter.lane;
         let share = self.shares.entry((class, tenant)).or_default();
         if share.waiting == 0 {
@@ -123,7 +124,7 @@ impl Queue {
         self.waiters.insert(ticket, waiter);
     }
 
-    pub fn remove(&mut self, ticket: u64) -> Option<Waiter> {
+    pub fn remove(&mut self, ticket: TicketId) -> Option<Waiter> {
         let waiter = self.waiters.remove(&ticket)?;
         self.bytes -= waiter.job.body_bytes;
         self.deadlines.remove(&place(waiter.deadline, ticket));
@@ -177,13 +178,13 @@ impl Queue {
     }
 
     /// The earliest deadline, and whose it is.
-    pub fn next_deadline(&self) -> Option<(Time, u64)> {
+    pub fn next_deadline(&self) -> Option<(Time, TicketId)> {
         self.deadlines.first().map(|&(_, ticket)| (self.waiters[&ticket].deadline, ticket))
     }
 
     /// Who gives way when the queue is over its limits: the last in the longest lane of the lowest class.
     /// A tenant that fills the queue then keeps no one else out.
-    pub fn last(&self) -> Option<u64> {
+    pub fn last(&self) -> Option<TicketId> {
         self.tails.last().map(|&(_, _, (_, ticket))| ticket)
     }
 

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use serde::Serialize;
 
 use crate::Time;
+use crate::ids::{BackendId, ResponseId, TicketId};
 
 /// A stream reports its first event, and then this often.
 const EVENTS_A_NOTE: u32 = 8;
@@ -55,8 +56,9 @@ pub struct Placement {
     /// By estimate: all its prompts, and the part of them that is cached.
     pub prompt_tokens: u64,
     pub matched_tokens: u64,
-    /// The longest prompt: its position and its tokens.
-    pub longest: (usize, u64),
+    /// The position of the longest prompt, and its tokens by estimate.
+    pub longest_prompt: usize,
+    pub longest_prompt_tokens: u64,
     pub context: Option<u64>,
     /// The most tokens that a sequence may generate, if anything limits them.
     pub output_limit: Option<u64>,
@@ -86,10 +88,10 @@ pub(crate) struct Progress {
 
 #[derive(Debug)]
 pub(crate) enum Note {
-    Left { ticket: u64 },
+    Left { ticket: TicketId },
     Progress { backend: usize, flight: usize, at: Time, progress: Progress },
     Ended { backend: usize, flight: usize, end: End, progress: Progress },
-    Stored { response: u64, backend: u64, tokens: u32 },
+    Stored { response: ResponseId, backend: BackendId, tokens: u32 },
 }
 
 /// Bounded by the requests that are open, since each post wakes the driver to empty it.
@@ -116,12 +118,12 @@ impl Mailbox {
 /// A place in the queue.
 #[must_use = "dropping a ticket takes its request out of the queue"]
 pub struct Ticket {
-    pub(crate) id: u64,
+    pub(crate) id: TicketId,
     pub(crate) mailbox: Option<Arc<Mailbox>>,
 }
 
 impl Ticket {
-    pub fn id(&self) -> u64 {
+    pub fn id(&self) -> TicketId {
         self.id
     }
 
@@ -142,9 +144,9 @@ impl Drop for Ticket {
 /// A request's share of a backend. Keep it until the reply's last byte.
 #[must_use = "dropping a reservation refunds its tokens"]
 pub struct Reservation {
+    pub backend: BackendId,
     /// The backend's slot, which no other backend takes while this lives.
-    pub backend: usize,
-    pub backend_key: u64,
+    pub(crate) slot: usize,
     pub placement: Placement,
     /// The scheduler would like the engine's count of this prompt, for `Scheduler::calibrate`.
     pub wants_count: bool,
@@ -164,14 +166,14 @@ impl Reservation {
     pub fn report_progress(&mut self, at: Time, events: u32, event_text: f32) {
         let before = std::mem::replace(&mut self.progress, Progress { events, event_text }).events;
         if events.div_ceil(EVENTS_A_NOTE) > before.div_ceil(EVENTS_A_NOTE) {
-            let (backend, flight, progress) = (self.backend, self.flight, self.progress);
+            let (backend, flight, progress) = (self.slot, self.flight, self.progress);
             self.mailbox.post(Note::Progress { backend, flight, at, progress });
         }
     }
 
     /// The backend stores this reply under `response`, with `tokens` of conversation so far.
-    pub fn report_stored(&self, response: u64, tokens: u32) {
-        self.mailbox.post(Note::Stored { response, backend: self.backend_key, tokens });
+    pub fn report_stored(&self, response: ResponseId, tokens: u32) {
+        self.mailbox.post(Note::Stored { response, backend: self.backend, tokens });
     }
 
     pub fn finish(mut self, at: Time, usage: Usage) {
@@ -190,7 +192,7 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        let Self { backend, flight, end, progress, .. } = *self;
+        let Self { slot: backend, flight, end, progress, .. } = *self;
         self.mailbox.post(Note::Ended { backend, flight, end, progress });
     }
 }

@@ -46,7 +46,7 @@ pub(crate) struct Speed {
 
 impl Default for Speed {
     fn default() -> Self {
-        Self { fit: Fit::new(PRIORS), samples: 0, decodes: 0, given: 0.0, done: 0.0, done_at: 0.0 }
+        Self { fit: Fit::new(PRIORS), samples: 0, decodes: 0, given: 0.0, done: 0.0, done_at: Time::START }
     }
 }
 

@@ -2,7 +2,7 @@
 
 mod common;
 
-use kvgate_core::{Chain, Index, key};
+use kvgate_core::{Chain, Index, Time, stable_hash};
 use proptest::prelude::*;
 
 const PIECE: u64 = 10;
@@ -32,7 +32,7 @@ struct Piece {
     prefix: Vec<u8>,
     pins: u32,
     computed: bool,
-    last_used: f64,
+    last_used: Time,
 }
 
 /// Unpinned pieces are evicted from the front.
@@ -48,14 +48,17 @@ impl Naive {
         for prefix in (1..=prompt.len()).map(|end| &prompt[..end]) {
             match self.0.iter_mut().find(|piece| piece.prefix == prefix) {
                 Some(piece) => piece.pins += 1,
-                None => {
-                    self.0.push(Piece { prefix: prefix.into(), pins: 1, computed: false, last_used: 0.0 })
-                }
+                None => self.0.push(Piece {
+                    prefix: prefix.into(),
+                    pins: 1,
+                    computed: false,
+                    last_used: Time::START,
+                }),
             }
         }
     }
 
-    fn unpin(&mut self, prompt: &[u8], computed: bool, now: f64) {
+    fn unpin(&mut self, prompt: &[u8], computed: bool, now: Time) {
         for end in (1..=prompt.len()).rev() {
             let old = self.0.remove(self.0.iter().position(|piece| piece.prefix == prompt[..end]).unwrap());
             self.0.push(Piece {
@@ -70,7 +73,7 @@ impl Naive {
 }
 
 fn with_chain<T>(prompt: &[u8], work: impl FnOnce(Chain) -> T) -> T {
-    let hashes: Vec<u64> = (1..=prompt.len()).map(|end| key(&prompt[..end])).collect();
+    let hashes: Vec<u64> = (1..=prompt.len()).map(|end| stable_hash(&prompt[..end])).collect();
     let ends: Vec<u32> = (1..=prompt.len() as u32).map(|end| end * PIECE as u32).collect();
     work(Chain { hashes: &hashes, ends: &ends })
 }
@@ -83,7 +86,7 @@ proptest! {
         let (mut index, mut naive) = (Index::default(), Naive::default());
         let (mut pins, mut prompts) = (Vec::new(), Vec::new());
         for (now, step) in steps.into_iter().enumerate() {
-            let now = now as f64;
+            let now = Time::from_seconds(now as f64);
             match step {
                 Step::Pin(prompt) => {
                     naive.pin(&prompt);
@@ -130,8 +133,8 @@ fn branching_prompts_and_short_outputs_leave_no_nodes_behind() {
     for number in 0..100_000u32 {
         let prompt: Vec<u8> = (0..12).map(|digit| (number >> (2 * digit)) as u8 & 3).collect();
         let pin = with_chain(&prompt, |chain| index.pin(chain));
-        index.unpin(pin, true, number.into());
-        index.add_filler(3, number.into());
+        index.unpin(pin, true, Time::from_seconds(number.into()));
+        index.add_filler(3, Time::from_seconds(number.into()));
         index.shrink(1000 * PIECE);
         assert!(index.nodes() <= 1000 && index.cached() <= 1000 * PIECE);
     }

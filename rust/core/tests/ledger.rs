@@ -4,13 +4,14 @@ mod common;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use common::{Rig, spec};
-use kvgate_core::{Admission, BackendSpec, Config, Fault};
+use common::{Rig, backend_id, spec};
+use kvgate_core::{Admission, BackendSpec, Config, Fault, TicketId};
 use proptest::prelude::*;
 
 const PIECE: usize = 32;
 const BLOCK: usize = 16;
 const BUDGETS: [u64; 2] = [700, 1500];
+const NAMES: [&str; 2] = ["a", "b"];
 const SLOTS: u32 = 6;
 
 #[derive(Clone, Debug)]
@@ -39,6 +40,11 @@ fn naive<'a>(requests: impl Iterator<Item = &'a (Vec<u32>, u32)> + Clone) -> u64
     (prefixes.collect::<BTreeSet<_>>().len() * PIECE + outputs.sum::<usize>()) as u64
 }
 
+fn take_one<T>(requests: &mut BTreeMap<TicketId, T>, which: usize) -> Option<T> {
+    let id = *requests.keys().nth(which % requests.len().max(1))?;
+    requests.remove(&id)
+}
+
 proptest! {
     #![proptest_config(common::seeded(150))]
 
@@ -51,25 +57,24 @@ proptest! {
         let mut rig = Rig::new(Config { admission, ..Config::default() }, specs.into());
         let mut sent = BTreeMap::new();
         for step in steps {
-            let pick = |ids: Vec<u64>, which: usize| ids.get(which % ids.len().max(1)).copied().unwrap_or(0);
             match step {
                 Step::Send { pieces, max_tokens } => {
                     let prompt: Vec<u32> = pieces.iter().flat_map(|&piece| [piece; PIECE]).collect();
                     sent.insert(rig.send(&prompt, max_tokens), (pieces, max_tokens));
                 }
-                Step::End { which, how } => match rig.running.remove(&pick(rig.running.keys().copied().collect(), which)) {
+                Step::End { which, how } => match take_one(&mut rig.running, which) {
                     Some(reservation) if how == 0 => reservation.unserved(),
                     Some(reservation) if how == 1 => reservation.fail(Fault::Broken),
                     Some(reservation) if how == 2 => reservation.finish(rig.now, Default::default()),
                     abandoned => drop(abandoned),
                 },
-                Step::Leave { which } => drop(rig.waiting.remove(&pick(rig.waiting.keys().copied().collect(), which))),
-                Step::Restart { slot } => rig.scheduler.note_restart(rig.now, slot),
+                Step::Leave { which } => drop(take_one(&mut rig.waiting, which)),
+                Step::Restart { slot } => rig.scheduler.note_restart(rig.now, backend_id(NAMES[slot])),
             }
             rig.wait(0.0625);
             prop_assert_eq!(rig.scheduler.queue_len(), rig.waiting.len());
             for (slot, budget) in BUDGETS.into_iter().enumerate() {
-                let flights = rig.running.iter().filter(|(_, reservation)| reservation.backend == slot);
+                let flights = rig.running.iter().filter(|(_, reservation)| reservation.backend == backend_id(NAMES[slot]));
                 let (backend, expected) = (rig.backend(slot), naive(flights.clone().map(|(id, _)| &sent[id])));
                 prop_assert_eq!(backend.in_flight_requests, flights.count());
                 prop_assert!(backend.in_flight_sequences <= SLOTS);

@@ -5,7 +5,7 @@ mod common;
 use std::collections::HashMap;
 
 use common::{Rig, prompt, spec};
-use kvgate_core::{BackendSpec, Config, Job, Priority, Route, read_request};
+use kvgate_core::{BackendSpec, Config, Job, Priority, Route, TicketId, read_request};
 use proptest::prelude::*;
 use serde_json::json;
 
@@ -18,11 +18,11 @@ fn backend(name: &str, models: &[&str], slots: u32) -> BackendSpec {
 }
 
 /// Every request is the same work, and shares no prefix.
-fn send(rig: &mut Rig, model: &str, class: Priority, tenant: u64) -> u64 {
+fn send(rig: &mut Rig, model: &str, class: Priority, tenant: u64) -> TicketId {
     let name = (rig.waiting.len() + rig.running.len() + rig.refused.len()) as u32;
     let body = json!({"model": model, "prompt": prompt(name, 32), "max_tokens": 1}).to_string();
     let job = Job::new(read_request(Route::Completions, body.as_bytes()).unwrap(), body.len(), rig.now);
-    rig.submit(&Job { priority: class, tenant, ..job })
+    rig.submit(&Job { priority: class, tenant: common::tenant(tenant), ..job })
 }
 
 proptest! {
@@ -87,7 +87,7 @@ fn every_tenant_is_refused_when_its_model_goes() {
 fn a_request_that_fits_passes_sixty_tenants_whose_requests_do_not() {
     let mut rig = Rig::new(Config::default(), vec![spec("a", 1000)]);
     for tenant in 0..=60 {
-        rig.submit(&Job { tenant, ..rig.job(&prompt(1000 + tenant as u32, 600), 1) });
+        rig.submit(&Job { tenant: common::tenant(tenant), ..rig.job(&prompt(1000 + tenant as u32, 600), 1) });
     }
     let small = send(&mut rig, "m", Priority::Normal, 61);
     assert!(rig.running.contains_key(&small) && rig.waiting.len() == 60);

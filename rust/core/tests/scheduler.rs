@@ -2,7 +2,7 @@
 
 mod common;
 
-use common::{Rig, prompt, spec};
+use common::{Rig, backend_id, prompt, spec};
 use kvgate_core::{BackendSpec, Config, CostModel, EngineLoad, Fault, Refusal, TtftTargets, Usage};
 
 fn one(backend: BackendSpec) -> Rig {
@@ -12,9 +12,10 @@ fn one(backend: BackendSpec) -> Rig {
 #[test]
 fn a_slot_is_never_idle_while_anyone_waits() {
     let mut rig = one(BackendSpec { max_sequences: Some(1), ..spec("a", 10_000) });
-    let ids: Vec<u64> = (0..1000).map(|name| rig.send(&prompt(name, 32), 4)).collect();
-    rig.waiting.retain(|id, _| id % 7 != 0);
-    for id in ids.into_iter().filter(|id| id % 7 != 0) {
+    let ids: Vec<_> = (0..1000).map(|name| rig.send(&prompt(name, 32), 4)).collect();
+    let leaving: Vec<_> = ids.iter().copied().skip(6).step_by(7).collect();
+    rig.waiting.retain(|id, _| !leaving.contains(id));
+    for id in ids.into_iter().filter(|id| !leaving.contains(id)) {
         assert_eq!(rig.running.keys().collect::<Vec<_>>(), [&id]);
         rig.finish(id);
     }
@@ -63,8 +64,8 @@ fn a_cancelled_request_is_charged_until_its_engine_will_have_noticed() {
 #[test]
 fn a_late_release_cannot_touch_a_restarted_backend() {
     let mut rig = Rig::new(Config::default(), vec![spec("a", 10_000), spec("b", 1)]);
-    let old: Vec<u64> = (0..6).map(|name| rig.send(&prompt(name, 320), 16)).collect();
-    rig.scheduler.note_restart(rig.now, 0);
+    let old: Vec<_> = (0..6).map(|name| rig.send(&prompt(name, 320), 16)).collect();
+    rig.scheduler.note_restart(rig.now, backend_id("a"));
     rig.finish(old[0]);
     old[1..].iter().for_each(|id| rig.running.remove(id).unwrap().fail(Fault::Error));
     rig.wait(0.0);
@@ -111,8 +112,8 @@ fn a_prompt_that_cannot_meet_its_target_anywhere_is_judged_on_its_wait() {
 #[test]
 fn a_recovered_backend_is_eased_back_in() {
     let mut rig = one(spec("a", 100_000));
-    rig.scheduler.set_healthy(0.0, 0, false);
-    rig.scheduler.set_healthy(0.0, 0, true);
+    rig.scheduler.set_healthy(rig.now, backend_id("a"), false);
+    rig.scheduler.set_healthy(rig.now, backend_id("a"), true);
     (0..100).for_each(|name| _ = rig.send(&prompt(name, 32), 4));
     let running = [0.0, 2.0, 4.0].map(|seconds| {
         rig.wait(seconds);
@@ -144,7 +145,7 @@ fn an_upper_bound_on_cost_relaxes_to_what_the_engine_reports() {
         let (kv_usage, generated_tokens) = (Some(f64::from(running) * 2000.0 / 80_000.0), Some(second));
         rig.scheduler.report_load(
             rig.now,
-            0,
+            backend_id("a"),
             EngineLoad { running: Some(running), kv_usage, generated_tokens, ..EngineLoad::default() },
         );
         rig.wait(1.0);
@@ -158,7 +159,7 @@ fn those_who_wait_outlast_a_short_outage_of_every_backend_but_not_a_long_one() {
     let mut rig = one(BackendSpec { max_sequences: Some(1), ..spec("a", 10_000) });
     let [_, waiting] = [1, 2].map(|name| rig.send(&prompt(name, 32), 4));
     rig.wait(100.0);
-    rig.scheduler.set_healthy(rig.now, 0, false);
+    rig.scheduler.set_healthy(rig.now, backend_id("a"), false);
     rig.wait(59.0);
     assert!(rig.waiting.contains_key(&waiting));
     rig.wait(2.0);

@@ -5,12 +5,15 @@ mod common;
 use std::collections::BTreeMap;
 
 use common::{Rig, prompt, spec};
-use kvgate_core::{BackendSpec, Config, EngineLoad, Job, Priority, Route, TtftTargets, read_request};
+use kvgate_core::{
+    BackendId, BackendSpec, Config, EngineLoad, Job, Priority, ResponseId, Route, SessionId, TenantId, Time,
+    TtftTargets, read_request,
+};
 use serde_json::{Value, json};
 
 #[derive(Default)]
 struct Store {
-    leases: BTreeMap<usize, BTreeMap<u64, u64>>,
+    leases: BTreeMap<usize, BTreeMap<BackendId, u64>>,
     uses: BTreeMap<String, Value>,
     unread: [Vec<Value>; 2],
 }
@@ -38,13 +41,13 @@ impl Pair {
         let out = rig.scheduler.begin_exchange(rig.now).unwrap();
         let taken = |backend| store.leases.get(&(1 - me)).map_or(0, |leases| leases[backend]);
         let grant = |(backend, &(keep, wish, budget)): (_, &(u64, u64, u64))| {
-            (u64::clone(backend), keep.max(wish.min(budget.saturating_sub(taken(backend)))))
+            (BackendId::clone(backend), keep.max(wish.min(budget.saturating_sub(taken(backend)))))
         };
-        let grants: BTreeMap<u64, u64> = out.asks.iter().map(grant).collect();
+        let grants: BTreeMap<BackendId, u64> = out.asks.iter().map(grant).collect();
         let is_new = store.leases.insert(me, grants.clone()).is_none();
         store.uses.remove(&name);
         let answer = json!({
-            "time": (rig.now * 1e3) as i64,
+            "time": (rig.now.seconds() * 1e3) as i64,
             "is_new": is_new,
             "grants": grants,
             "others": store.uses,
@@ -106,7 +109,7 @@ fn the_events_of_a_lost_exchange_go_with_the_next() {
     pair.lose_an_exchange(0);
     pair.run(0.1);
     assert_eq!(pair.rigs[1].backend(0).cached_tokens, 1024 + 2048);
-    assert!(pair.rigs[0].scheduler.begin_exchange(1.0).unwrap().events.is_empty());
+    assert!(pair.rigs[0].scheduler.begin_exchange(Time::from_seconds(1.0)).unwrap().events.is_empty());
 }
 
 #[test]
@@ -196,7 +199,7 @@ fn the_other_gateway_makes_way_for_a_claim_where_bypass_traffic_has_taken_the_ro
         for rig in &mut pair.rigs {
             rig.scheduler.report_load(
                 rig.now,
-                0,
+                BackendId::named("a"),
                 EngineLoad { kv_usage, generated_tokens, ..EngineLoad::default() },
             );
         }
@@ -243,8 +246,11 @@ fn version_1_of_the_stored_format() {
     let body =
         json!({"model": "m", "prompt": "The harbour report. ".repeat(12), "max_tokens": 16}).to_string();
     let text = Job::new(read_request(Route::Completions, body.as_bytes()).unwrap(), body.len(), rig.now);
-    let stored = rig.submit(&Job { session: Some(7), ..rig.job(&prompt(1, 64), 16) });
-    rig.running[&stored].report_stored(8, 80);
+    let stored = rig.submit(&Job {
+        session: Some(SessionId::named(TenantId::named(b"team"), b"chat")),
+        ..rig.job(&prompt(1, 64), 16)
+    });
+    rig.running[&stored].report_stored(ResponseId::named("resp_1"), 80);
     rig.finish(stored);
     rig.send(&prompt(1, 64), 16);
     rig.send(&prompt(2, 8000), 16);
@@ -253,9 +259,9 @@ fn version_1_of_the_stored_format() {
     let events = [
         json!({"placed": {
             "backend": backend, "flight": 1, "prompts": [[hashes, 64]],
-            "prefill": 64, "paced": 0.0, "session": 7
+            "prefill": 64, "paced": 0.0, "session": 16790068449369879637_u64
         }}),
-        json!({"stored": {"backend": backend, "response": 8, "tokens": 80}}),
+        json!({"stored": {"backend": backend, "response": 5544413235959239110_u64, "tokens": 80}}),
         json!({"ended": {"backend": backend, "flight": 1, "computed": true, "output": 0}}),
     ];
     assert_eq!(out["events"].as_array().unwrap()[..3], events);

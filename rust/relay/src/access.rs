@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 
 use http::HeaderMap;
 use http::header::AUTHORIZATION;
-use kvgate_core::{Priority, key};
+use kvgate_core::{Priority, SessionId, TenantId};
 use serde::Deserialize;
 
 use crate::error::Error;
@@ -44,10 +44,10 @@ impl Tenant {
 }
 
 pub(crate) struct Caller {
-    pub tenant: u64,
+    pub tenant: TenantId,
     pub share: f64,
     pub class: Priority,
-    pub session: Option<u64>,
+    pub session: Option<SessionId>,
 }
 
 /// Checks the request's key, if the gateway has any, and takes it out of the headers.
@@ -67,8 +67,7 @@ pub(crate) fn authenticate(rules: &Rules, headers: &mut HeaderMap) -> Result<Opt
 
 /// A client's headers can lower its priority, but never outrank its key.
 pub(crate) fn identify(tenant: Option<&Tenant>, headers: &HeaderMap) -> Result<Caller, Error> {
-    let name =
-        |header| headers.get(header).filter(|value| !value.is_empty()).map(|value| key(value.as_bytes()));
+    let name = |header| headers.get(header).filter(|value| !value.is_empty()).map(|value| value.as_bytes());
     let asked = match headers.get(PRIORITY).map(|value| value.as_bytes().to_ascii_lowercase()).as_deref() {
         Some(b"high") => Some(Priority::High),
         Some(b"normal") => Some(Priority::Normal),
@@ -77,12 +76,13 @@ pub(crate) fn identify(tenant: Option<&Tenant>, headers: &HeaderMap) -> Result<C
         None => None,
     };
     let (id, share, class) = match tenant.filter(|tenant| !tenant.delegates) {
-        Some(tenant) => {
-            (key(tenant.name.as_bytes()), tenant.share, asked.unwrap_or(Priority::High).max(tenant.priority))
-        }
-        None => (name(TENANT).unwrap_or(0), 1.0, asked.unwrap_or_default()),
+        Some(tenant) => (
+            TenantId::named(tenant.name.as_bytes()),
+            tenant.share,
+            asked.unwrap_or(Priority::High).max(tenant.priority),
+        ),
+        None => (name(TENANT).map_or(TenantId::ANONYMOUS, TenantId::named), 1.0, asked.unwrap_or_default()),
     };
-    // Two tenants that both call a session "1" do not mean the same one.
-    let session = SESSIONS.into_iter().find_map(name).map(|session| session ^ id.rotate_left(32));
+    let session = SESSIONS.into_iter().find_map(name).map(|session| SessionId::named(id, session));
     Ok(Caller { tenant: id, share, class, session })
 }

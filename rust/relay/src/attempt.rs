@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 
-use kvgate_core::{Fault, Request, Reservation, Route, Time, key};
+use kvgate_core::{Fault, Request, Reservation, ResponseId, Route, Time};
 
 use crate::gateway::Gateway;
 use crate::record::{Ending, Record};
@@ -24,7 +24,7 @@ pub(crate) struct Attempt {
     gateway: Arc<Gateway>,
     watchdog: Watchdog,
     stall_timeout: f64,
-    stored_as: Option<u64>,
+    stored_as: Option<ResponseId>,
     outcome: Option<Outcome>,
     began: Time,
     sequences: u32,
@@ -82,7 +82,7 @@ impl Attempt {
             // Whether the request or the backend is at fault shows only when another has had a try.
             500.. => self.unserved(Outcome::Failed),
             _ if self.route == Some(Route::Responses) => {
-                self.stored_as = response_id(start).map(|id| key(id.as_bytes()));
+                self.stored_as = response_id(start).map(|id| ResponseId::named(&id));
                 // A client may name it while it still streams.
                 self.note_stored();
             }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use kvgate_core::key;
+use kvgate_core::{TenantId, stable_hash};
 use serde_json::value::RawValue;
 
 use crate::error::Error;
@@ -12,10 +12,10 @@ use crate::error::Error;
 type Fields<'a> = BTreeMap<String, &'a RawValue>;
 
 /// Gives a tenant a prefix cache that no other can probe. A client's own salt still divides that further.
-pub(crate) fn salted(body: &[u8], tenant: u64) -> Result<Bytes, Error> {
+pub(crate) fn salted(body: &[u8], tenant: TenantId) -> Result<Bytes, Error> {
     let fields = fields(body).ok_or_else(Error::cannot_salt)?;
     let own = fields.get("cache_salt").map(|salt| salt.get()).filter(|&salt| salt != "null");
-    let salt = format!("\"{tenant:016x}{:016x}\"", own.map_or(0, |salt| key(salt.as_bytes())));
+    let salt = format!("\"{tenant:016x}{:016x}\"", own.map_or(0, |salt| stable_hash(salt.as_bytes())));
     Ok(set(body, &fields, "cache_salt", &salt))
 }
 
@@ -68,10 +68,11 @@ mod tests {
                 serde_json::from_slice(&salted(body.as_bytes(), tenant).unwrap()).unwrap();
             edited["cache_salt"].as_str().unwrap().to_owned()
         };
-        let theirs = salt("{}\n", 1);
-        assert_eq!(salt(r#"{"a": 1, "cache_salt": null}"#, 1), theirs);
+        let [one, two] = [b"one", b"two"].map(|name| TenantId::named(name));
+        let theirs = salt("{}\n", one);
+        assert_eq!(salt(r#"{"a": 1, "cache_salt": null}"#, one), theirs);
         for body in [r#"{"cache_salt": "S"}"#, r#"{"cache_salt": "", "cache\u005fsalt": "S"}"#] {
-            assert!(salt(&body.replace('S', &theirs), 2).starts_with("0000000000000002"));
+            assert!(salt(&body.replace('S', &theirs), two).starts_with(&format!("{two:016x}")));
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The routes that are proxied. An engine's other routes, which can reset or stop it, stay out of reach.
 
 use http::Method;
-use kvgate_core::{Route, key};
+use kvgate_core::{ResponseId, Route};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Endpoint {
@@ -9,7 +9,7 @@ pub(crate) enum Endpoint {
     /// Needs a backend of its model, but none of its memory.
     Lookup,
     /// Fetches, cancels or deletes the stored response with this key.
-    Stored(u64),
+    Stored(ResponseId),
 }
 
 impl Endpoint {
@@ -38,6 +38,6 @@ impl Endpoint {
             !id.is_empty() && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte));
         let known =
             matches!((method, action), ("GET", "" | "input_items") | ("DELETE", "") | ("POST", "cancel"));
-        (plain && known).then(|| Self::Stored(key(id.as_bytes())))
+        (plain && known).then(|| Self::Stored(ResponseId::named(id)))
     }
 }

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use kvgate_core::{
-    Decision, EngineLoad, ExchangeReply, ExchangeRequest, Job, Refusal, Request, Reservation, Scheduler,
-    Snapshot, Submitted, Ticket, Time,
+    BackendId, Decision, EngineLoad, ExchangeReply, ExchangeRequest, Job, Refusal, Request, Reservation,
+    ResponseId, Scheduler, Snapshot, Submitted, Ticket, TicketId, Time,
 };
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
@@ -28,11 +28,11 @@ pub(crate) struct Clock(Instant);
 
 impl Clock {
     pub fn now(self) -> Time {
-        self.0.elapsed().as_secs_f64()
+        Time::from_seconds(self.0.elapsed().as_secs_f64())
     }
 
     pub fn at(self, time: Time) -> tokio::time::Instant {
-        (self.0 + Duration::from_secs_f64(time)).into()
+        (self.0 + Duration::from_secs_f64(time.seconds())).into()
     }
 }
 
@@ -60,15 +60,14 @@ impl Waiting {
 
 struct State {
     scheduler: Scheduler,
-    /// By the scheduler's slot.
-    upstreams: HashMap<usize, Arc<Upstream>>,
-    waiting: HashMap<u64, oneshot::Sender<Admitted>>,
+    upstreams: HashMap<BackendId, Arc<Upstream>>,
+    waiting: HashMap<TicketId, oneshot::Sender<Admitted>>,
     decisions: Vec<Decision>,
 }
 
 impl State {
     /// Steps the scheduler and hands out its decisions. The one for `own` is returned.
-    fn step(&mut self, now: Time, own: Option<u64>) -> Option<Admitted> {
+    fn step(&mut self, now: Time, own: Option<TicketId>) -> Option<Admitted> {
         self.scheduler.step(now, &mut self.decisions);
         let mut kept = None;
         for Decision { ticket, outcome } in self.decisions.drain(..) {
@@ -88,10 +87,6 @@ impl State {
             self.waiting.retain(|_, sender| !sender.is_closed());
         }
         kept
-    }
-
-    fn slot(&self, name: &str) -> Option<usize> {
-        self.upstreams.iter().find(|(_, upstream)| upstream.config.spec.name == name).map(|(&slot, _)| slot)
     }
 }
 
@@ -165,7 +160,7 @@ impl Gateway {
                 state.step(self.clock.now(), None);
                 state.scheduler.next_step()
             };
-            let due = async { tokio::time::sleep_until(self.clock.at(next.unwrap_or(0.0))).await };
+            let due = async { tokio::time::sleep_until(self.clock.at(next.unwrap_or(Time::START))).await };
             tokio::select! {
                 biased;
                 _ = sweep.tick() => self.state.lock().upstreams.values().for_each(|upstream| upstream.close_idle()),
@@ -205,32 +200,36 @@ impl Gateway {
         };
         let upstreams: Vec<_> = backends.into_iter().map(upstream).collect::<Result<_, _>>()?;
         let mut state = self.state.lock();
-        state.upstreams = state.scheduler.set_backends(specs).into_iter().zip(upstreams).collect();
+        state.scheduler.set_backends(specs);
+        state.upstreams = upstreams
+            .into_iter()
+            .map(|upstream| (BackendId::named(&upstream.config.spec.name), upstream))
+            .collect();
         self.wake.notify_one();
         Ok(())
     }
 
     pub fn set_healthy(&self, name: &str, healthy: bool) {
-        self.tell(name, |scheduler, slot| scheduler.set_healthy(self.clock.now(), slot, healthy));
+        self.tell(name, |scheduler, id| scheduler.set_healthy(self.clock.now(), id, healthy));
     }
 
     /// The engine has lost its cache.
     pub fn restarted(&self, name: &str) {
-        self.tell(name, |scheduler, slot| scheduler.note_restart(self.clock.now(), slot));
+        self.tell(name, |scheduler, id| scheduler.note_restart(self.clock.now(), id));
     }
 
     pub(crate) fn blame(&self, name: &str) {
-        self.tell(name, |scheduler, slot| scheduler.record_failure(self.clock.now(), slot));
+        self.tell(name, |scheduler, id| scheduler.record_failure(self.clock.now(), id));
     }
 
     /// Seconds since the backend was last seen to generate, for any client.
     pub fn silence(&self, name: &str) -> Option<f64> {
         let state = self.state.lock();
-        state.scheduler.seconds_since_progress(self.clock.now(), state.slot(name)?)
+        state.scheduler.seconds_since_progress(self.clock.now(), BackendId::named(name))
     }
 
     pub fn report(&self, name: &str, load: EngineLoad) {
-        self.tell(name, |scheduler, slot| scheduler.report_load(self.clock.now(), slot, load));
+        self.tell(name, |scheduler, id| scheduler.report_load(self.clock.now(), id, load));
     }
 
     /// Learns that one of a request's prompts is `tokens` long.
@@ -263,12 +262,9 @@ impl Gateway {
         (state.scheduler.snapshot(now), state.upstreams.values().cloned().collect())
     }
 
-    fn tell(&self, name: &str, what: impl FnOnce(&mut Scheduler, usize)) {
-        let mut state = self.state.lock();
-        if let Some(slot) = state.slot(name) {
-            what(&mut state.scheduler, slot);
-            self.wake.notify_one();
-        }
+    fn tell(&self, name: &str, what: impl FnOnce(&mut Scheduler, BackendId)) {
+        what(&mut self.state.lock().scheduler, BackendId::named(name));
+        self.wake.notify_one();
     }
 
     pub(crate) fn enter(&self, job: &Job) -> Entry {
@@ -294,17 +290,12 @@ impl Gateway {
     /// The healthy backends that serve a model.
     pub(crate) fn serving(&self, model: Option<&str>) -> Result<Vec<Arc<Upstream>>, Refusal> {
         let state = self.state.lock();
-        Ok(state
-            .scheduler
-            .healthy_backends(model)?
-            .iter()
-            .map(|slot| state.upstreams[slot].clone())
-            .collect())
+        Ok(state.scheduler.healthy_backends(model)?.iter().map(|id| state.upstreams[id].clone()).collect())
     }
 
-    pub(crate) fn stored_at(&self, response: u64) -> Option<Arc<Upstream>> {
+    pub(crate) fn stored_at(&self, response: ResponseId) -> Option<Arc<Upstream>> {
         let mut state = self.state.lock();
-        let slot = state.scheduler.backend_storing(self.clock.now(), response)?;
-        Some(state.upstreams[&slot].clone())
+        let id = state.scheduler.backend_storing(self.clock.now(), response)?;
+        Some(state.upstreams[&id].clone())
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use http::Response;
-use kvgate_core::{EngineCount, Fault, Job, Placement, Refusal, Route, key};
+use kvgate_core::{EngineCount, Fault, Job, Placement, Refusal, ResponseId, Route, Time};
 
 use crate::attempt::Attempt;
 use crate::error::Error;
@@ -30,7 +30,7 @@ impl Gateway {
         mut job: Job,
         mut message: Message,
     ) -> Result<Reply, Error> {
-        let stored = job.request.previous_response.as_ref().map(|id| self.stored_at(key(id.as_bytes())));
+        let stored = job.request.previous_response.as_ref().map(|id| self.stored_at(ResponseId::named(id)));
         let (mut strikes, mut last_failure, mut fittings) = (Strikes::default(), None, 0);
         let mut suspect: Option<Arc<Upstream>> = None;
         self.retry_budget.earn();
@@ -44,7 +44,7 @@ impl Gateway {
             if reservation.wants_count {
                 self.sample(&upstream, &message, &job.request);
             }
-            let (placement, backend_key) = (reservation.placement, reservation.backend_key);
+            let (placement, backend_key) = (reservation.placement, reservation.backend);
             let attempt = Attempt::new(record, upstream.clone(), Some((reservation, &job.request)));
             let (setback, failure) = match self.send(record, attempt, &message).await {
                 Ok((429 | 503, reply)) => (Setback::Busy, Ok(reply)),
@@ -182,7 +182,7 @@ impl Gateway {
 
 /// Adds a wait to the record however it ends, a client's leaving included.
 struct Wait<'a> {
-    since: f64,
+    since: Time,
     record: &'a mut Record,
 }
 
@@ -201,7 +201,7 @@ impl Drop for Wait<'_> {
 fn describe_room(reply: &mut Reply, job: &Job, placement: &Placement, fitted: bool) {
     if let Some(context) = placement.context.filter(|_| reply.status().is_success()) {
         let counted = reply.body().usage().prompt_tokens.filter(|_| job.request.prompts.len() == 1);
-        let left = context.saturating_sub(counted.map_or(placement.longest.1, u64::from));
+        let left = context.saturating_sub(counted.map_or(placement.longest_prompt_tokens, u64::from));
         reply.headers_mut().insert(headers::CONTEXT_LEFT, left.into());
     }
     if let Some(tokens) = job.request.max_tokens.filter(|_| fitted) {

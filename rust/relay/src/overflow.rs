@@ -31,8 +31,11 @@ impl Overflow {
         placement: &Placement,
         reply: &mut Reply,
     ) -> Option<Self> {
-        let (context, output, (position, estimate)) =
-            (placement.context?, job.request.max_tokens?, placement.longest);
+        let (context, output, (position, estimate)) = (
+            placement.context?,
+            job.request.max_tokens?,
+            (placement.longest_prompt, placement.longest_prompt_tokens),
+        );
         let said = String::from_utf8_lossy(reply.body_mut().peek().await);
         if job.request.truncate.is_some() || !PHRASES.iter().any(|phrase| said.contains(phrase)) {
             return None;

@@ -27,7 +27,7 @@ pub(crate) struct Budget(Mutex<(f64, Time)>);
 
 impl Default for Budget {
     fn default() -> Self {
-        Self(Mutex::new((START, 0.0)))
+        Self(Mutex::new((START, Time::START)))
     }
 }
 

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 use kvgate_core::{
-    BackendSpec, Config, CostModel, EngineCount, EngineLoad, Job, Refusal, Reservation, Scheduler, Submitted,
-    Ticket, key,
+    BackendId, BackendSpec, Config, CostModel, EngineCount, EngineLoad, Job, Refusal, Reservation, Scheduler,
+    Submitted, TenantId, Ticket, TicketId, Time,
 };
 use kvgate_sim::EngineKind;
 
@@ -31,9 +31,11 @@ struct Running {
 /// kvgate, less its sockets.
 pub struct VirtualGateway {
     scheduler: Scheduler,
+    /// In the order of the replicas.
+    backends: Vec<BackendId>,
     bypass_every: Option<u64>,
     has_news: Arc<AtomicBool>,
-    waiting: HashMap<u64, Waiting>,
+    waiting: HashMap<TicketId, Waiting>,
     running: HashMap<RequestId, Running>,
     /// In reverse order.
     decided: Vec<RouterAction>,
@@ -45,6 +47,7 @@ impl VirtualGateway {
         let flag = has_news.clone();
         Self {
             scheduler: Scheduler::new(config, move || flag.store(true, Ordering::Relaxed)),
+            backends: Vec::new(),
             bypass_every,
             has_news,
             waiting: HashMap::default(),
@@ -53,7 +56,7 @@ impl VirtualGateway {
         }
     }
 
-    fn step(&mut self, now: f64) {
+    fn step(&mut self, now: Time) {
         let mut decisions = Vec::new();
         self.scheduler.step(now, &mut decisions);
         for decision in decisions.into_iter().rev() {
@@ -68,7 +71,8 @@ impl VirtualGateway {
                         self.scheduler.calibrate(now, &job.request, 0, prompt_tokens);
                     }
                     reservation.mark_sent();
-                    let replica = reservation.backend;
+                    let replica = self.backends.iter().position(|&id| id == reservation.backend);
+                    let replica = replica.expect("the scheduler knows no other backends");
                     self.running.insert(id, Running { reservation, events: 0, text: 0 });
                     RouterAction::Dispatch { id, backend: replica }
                 }
@@ -80,11 +84,13 @@ impl VirtualGateway {
 
 impl Router for VirtualGateway {
     fn start(&mut self, replicas: &[BackendFacts]) {
-        self.scheduler.set_backends(replicas.iter().enumerate().map(spec).collect());
+        let specs: Vec<_> = replicas.iter().enumerate().map(spec).collect();
+        self.backends = specs.iter().map(|spec| BackendId::named(&spec.name)).collect();
+        self.scheduler.set_backends(specs);
     }
 
     fn arrive(&mut self, now: Duration, arrival: &Arrival<'_>) {
-        let (now, id, prompt_tokens) = (now.as_secs_f64(), arrival.id, arrival.tokenize());
+        let (now, id, prompt_tokens) = (time(now), arrival.id, arrival.tokenize());
         if self.bypass_every.is_some_and(|every| id.is_multiple_of(every)) {
             return self.decided.push(RouterAction::Dispatch { id, backend: 0 });
         }
@@ -95,7 +101,7 @@ impl Router for VirtualGateway {
         let request =
             kvgate_core::read_request(route, arrival.body).expect("a workload writes valid requests");
         let mut job = Job::new(request, arrival.body.len(), now);
-        job.tenant = key(arrival.tenant.as_bytes());
+        job.tenant = TenantId::named(arrival.tenant.as_bytes());
         loop {
             match self.scheduler.submit(now, &job) {
                 Ok(Submitted::CountFirst { prompt, .. }) => {
@@ -116,7 +122,7 @@ impl Router for VirtualGateway {
             (*events, *text) = (*events + traffic.events, *text + traffic.text);
             // The relay first measures the text in the fourth event.
             let event_text = if *events < 4 { 0.0 } else { *text as f32 / (*events - 1) as f32 };
-            reservation.report_progress(now.as_secs_f64(), *events, event_text);
+            reservation.report_progress(time(now), *events, event_text);
         }
     }
 
@@ -127,7 +133,7 @@ impl Router for VirtualGateway {
             output_tokens: usage.map(|usage| usage.completion_tokens),
         };
         if let Some(running) = self.running.remove(&id) {
-            running.reservation.finish(now.as_secs_f64(), usage);
+            running.reservation.finish(time(now), usage);
         }
     }
 
@@ -146,20 +152,24 @@ impl Router for VirtualGateway {
             preemptions: Some(scrape.preemptions),
             generated_tokens: Some(scrape.generated_tokens),
         };
-        self.scheduler.report_load(now.as_secs_f64(), replica, load);
+        self.scheduler.report_load(time(now), self.backends[replica], load);
     }
 
     fn poll(&mut self, now: Duration) -> Option<RouterAction> {
         let is_due = self.wake_at().is_some_and(|at| at <= now);
         if self.decided.is_empty() && (self.has_news.swap(false, Ordering::Relaxed) || is_due) {
-            self.step(now.as_secs_f64());
+            self.step(time(now));
         }
         self.decided.pop()
     }
 
     fn wake_at(&self) -> Option<Duration> {
-        self.scheduler.next_step().map(Duration::from_secs_f64)
+        self.scheduler.next_step().map(|at| Duration::from_secs_f64(at.seconds()))
     }
+}
+
+fn time(since_start: Duration) -> Time {
+    Time::from_seconds(since_start.as_secs_f64())
 }
 
 fn spec((index, facts): (usize, &BackendFacts)) -> BackendSpec {

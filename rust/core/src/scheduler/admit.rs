@@ -5,6 +5,7 @@ use crate::Time;
 use crate::backend::{Checkpoint, Flight};
 use crate::config::{Admission, Policy};
 use crate::gates::{pace, pace_of};
+use crate::ids::TicketId;
 use crate::placement::Offer;
 use crate::queue::Waiter;
 use crate::request::Feature;
@@ -14,7 +15,7 @@ use crate::share::Event;
 
 impl Scheduler {
     /// `self.offers` must still hold all the offers that `offer` was chosen from.
-    pub(super) fn admit(&mut self, now: Time, ticket: u64, offer: &Offer) -> Reservation {
+    pub(super) fn admit(&mut self, now: Time, ticket: TicketId, offer: &Offer) -> Reservation {
         if self.config.admission == Admission::Observe {
             self.observe(ticket, offer);
         }
@@ -74,7 +75,8 @@ impl Scheduler {
             reason,
             prompt_tokens: price.estimate,
             matched_tokens: matched,
-            longest: (price.longest, price.longest_tokens),
+            longest_prompt: price.longest,
+            longest_prompt_tokens: price.longest_tokens,
             context: backend.spec.context,
             output_limit: backend.spec.max_tokens(&job.request).map(u64::from).into_iter().chain(room).min(),
             first_token_seconds: backend.first_token_seconds(backend.speed.backlog(now)),
@@ -110,8 +112,8 @@ impl Scheduler {
             family.counted_at = Some(now);
         }
         Reservation {
-            backend: offer.slot,
-            backend_key,
+            backend: backend_key,
+            slot: offer.slot,
             placement,
             wants_count,
             flight,
@@ -140,7 +142,7 @@ impl Scheduler {
         }
     }
 
-    fn observe(&mut self, ticket: u64, offer: &Offer) {
+    fn observe(&mut self, ticket: TicketId, offer: &Offer) {
         let (limit, _) = self.fleet.backends[offer.slot].spec.prompt_limit();
         let Waiter { job, price, .. } = &self.queue.waiters[&ticket];
         let too_long = job.request.truncate.is_none() && price.longest_tokens > limit;

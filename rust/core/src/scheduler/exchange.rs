@@ -10,7 +10,7 @@ use crate::index::Holder;
 use crate::queue::{Queue, Waiter};
 use crate::share::lease::{LEASE_SECONDS, Lease, fair_lease};
 use crate::share::{Event, ExchangeReply, ExchangeRequest, Heard, Use, Uses, Want};
-use crate::{Time, key};
+use crate::{Time, stable_hash};
 
 /// Seconds between exchanges: while a request lacks a lease, while any runs, and otherwise.
 const INTERVALS: (f64, f64, f64) = (0.005, 0.02, 0.1);
@@ -68,7 +68,7 @@ impl Scheduler {
     /// From here on the budgets are shared. `name` is this gateway's, and no other's ever.
     pub fn join_siblings(&mut self, name: String) {
         self.sharing = Some(Sharing { name, ..Sharing::default() });
-        self.keep_leases(0.0);
+        self.keep_leases(Time::START);
     }
 
     /// Gives up at once the part of each lease that it is about to hand back.
@@ -97,7 +97,7 @@ impl Scheduler {
                     // The room would go to the higher class, which must not borrow the age of a lower.
                     let rank = rank.max(first.rank);
                     lease.stamp.take_if(|(stamped, _)| *stamped != rank);
-                    let stamp = lease.stamp.get_or_insert((rank, (rank * 1e3) as i64 + sharing.offset));
+                    let stamp = lease.stamp.get_or_insert((rank, rank.whole_milliseconds() + sharing.offset));
                     let tokens = tokens.min(budget.saturating_sub(mine.charge));
                     mine.want = Some(Want { tokens, class: first.lane.class as u8, since: stamp.1, budget });
                 }
@@ -142,7 +142,7 @@ impl Scheduler {
         if now >= sharing.wary_until {
             sharing.gateways = Some(incoming.others.len() + 1);
         }
-        (sharing.others, sharing.offset) = (incoming.others, incoming.time - (now * 1e3) as i64);
+        (sharing.others, sharing.offset) = (incoming.others, incoming.time - now.whole_milliseconds());
         let name = sharing.name.clone();
         for (_, backend) in &mut self.fleet.backends {
             if let Some(lease) = &mut backend.lease {
@@ -155,7 +155,7 @@ impl Scheduler {
             // What happened while this gateway was away is history, not work for the backend to do now.
             for heard in events {
                 if let Heard::Known(event) = heard {
-                    self.mirror(now, key(gateway.as_bytes()), holder, event, !was_away);
+                    self.mirror(now, stable_hash(gateway.as_bytes()), holder, event, !was_away);
                 }
             }
         }
@@ -216,7 +216,8 @@ impl Scheduler {
 
     fn mirror_uses(&mut self, now: Time) {
         let Some(sharing) = &self.sharing else { return };
-        let others: Vec<_> = sharing.others.iter().map(|(name, uses)| (key(name.as_bytes()), uses)).collect();
+        let others: Vec<_> =
+            sharing.others.iter().map(|(name, uses)| (stable_hash(name.as_bytes()), uses)).collect();
         for (_, backend) in &mut self.fleet.backends {
             let uses = others.iter().filter_map(|(gateway, uses)| Some((*gateway, uses.get(&backend.key)?)));
             let oldest = |gateway| {

@@ -39,8 +39,8 @@ impl Scheduler {
         }
         self.notes = notes;
 
-        while let Some(&Reverse((micros, slot, id))) = self.lingering.peek()
-            && micros as f64 / 1e6 <= now
+        while let Some(&Reverse((at, slot, id))) = self.lingering.peek()
+            && at <= now
         {
             self.lingering.pop();
             self.let_go(now, slot, id, self.fleet.backends[slot].flights[id].output > 0.0);
@@ -108,7 +108,7 @@ impl Scheduler {
                 let (streamed, silent) = backend.spec.abort_lag;
                 let lag = if flight.request.stream { streamed } else { silent };
                 flight.abandoned = true;
-                self.lingering.push(Reverse((((now + lag) * 1e6) as u64, slot, id)));
+                self.lingering.push(Reverse(((now + lag).truncated_to_microseconds(), slot, id)));
             }
             End::Finished { at, usage } => {
                 self.learn_from_reply(slot, id, at, usage);

@@ -1,12 +1,13 @@
 //! Prices an arriving request, and refuses it or gives it a place in the queue.
 
 use super::Scheduler;
+use crate::Time;
 use crate::backend::Backend;
 use crate::config::{Admission, Mechanism};
+use crate::ids::{BackendId, ResponseId, TenantId};
 use crate::job::{EngineCount, Job, Price, Refusal};
 use crate::queue::{LaneId, Target, Waiter};
 use crate::reservation::Ticket;
-use crate::{Time, key};
 
 /// A prompt that takes this share of its target even on an empty backend is judged on its wait alone.
 const OUT_OF_REACH: f64 = 0.8;
@@ -19,7 +20,7 @@ pub enum Submitted {
     Queued(Ticket),
     /// A prompt is too near a limit to go by the estimate. Ask this backend to count it, set the job's
     /// `count`, and submit it again.
-    CountFirst { backend: usize, prompt: usize },
+    CountFirst { backend: BackendId, prompt: usize },
 }
 
 impl Scheduler {
@@ -27,7 +28,7 @@ impl Scheduler {
         let request = &job.request;
         let continues = request.previous_response.as_ref().and_then(|id| {
             self.read_notes(now);
-            self.responses.get(&key(id.as_bytes())).copied()
+            self.responses.get(&ResponseId::named(id)).copied()
         });
         let pool_id = self.fleet.pool_for(request.model.as_deref())?;
         let pool = &self.fleet.pools[&pool_id];
@@ -38,7 +39,7 @@ impl Scheduler {
         let members = pool.backends.iter().map(|&slot| (slot, &self.fleet.backends[slot]));
         let usable =
             members.clone().filter(|(_, b)| b.health.is_good() && !job.failed_backends.contains(&b.key));
-        let (idlest, _) = usable.clone().min_by_key(|(_, b)| b.sequences).ok_or(Refusal::NoBackend)?;
+        let (_, idlest) = usable.clone().min_by_key(|(_, b)| b.sequences).ok_or(Refusal::NoBackend)?;
         let admits = self.config.admission.holds_back();
         if admits && request.truncate.is_none() && request.previous_response.is_none() {
             // Backends that are down count: a prompt is too long only if it could never run.
@@ -53,7 +54,7 @@ impl Scheduler {
                 && !price.longest_is_exact
                 && limits.clone().any(in_doubt)
             {
-                return Ok(Submitted::CountFirst { backend: idlest, prompt: price.longest });
+                return Ok(Submitted::CountFirst { backend: idlest.key, prompt: price.longest });
             }
         }
 
@@ -84,13 +85,13 @@ impl Scheduler {
             }
             Target { seconds, wait_only }
         });
-        let tenant = if self.config.uses(Mechanism::Fairness) { job.tenant } else { 0 };
+        let tenant = if self.config.uses(Mechanism::Fairness) { job.tenant } else { TenantId::ANONYMOUS };
         let adapter = pool.is_adapter.then_some(pool_id);
         let lane = LaneId { class: job.priority, tenant, pool: pool_id };
         if self.queue.waiters.is_empty() {
             self.queued_since = now;
         }
-        self.tickets += 1;
+        self.tickets = self.tickets.next();
         let waiter = Waiter {
             job: job.clone(),
             tokens: price.estimate,

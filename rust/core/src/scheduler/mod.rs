@@ -19,6 +19,7 @@ use crate::backend::Backend;
 use crate::config::Config;
 use crate::engine_load::EngineLoad;
 use crate::fleet::Fleet;
+use crate::ids::{BackendId, ResponseId, SessionId, TenantId, TicketId};
 use crate::job::Refusal;
 use crate::lengths::Lengths;
 use crate::placement::Offer;
@@ -37,7 +38,7 @@ const REMEMBERED_IDS: NonZeroUsize = NonZeroUsize::new(200_000).unwrap();
 const REMEMBERED_TENANTS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 
 pub struct Decision {
-    pub ticket: u64,
+    pub ticket: TicketId,
     pub outcome: Result<Reservation, Refusal>,
 }
 
@@ -47,19 +48,19 @@ pub struct Scheduler {
     pub(crate) queue: Queue,
     mailbox: Arc<Mailbox>,
     /// For each model, and for each model and tenant.
-    lengths: LruCache<(u64, Option<u64>), Lengths>,
+    lengths: LruCache<(u64, Option<TenantId>), Lengths>,
     /// The key of each session's backend.
-    sessions: LruCache<u64, u64>,
+    sessions: LruCache<SessionId, BackendId>,
     /// The key of the backend that stores each response, and the conversation's tokens.
-    responses: LruCache<u64, (u64, u32)>,
-    /// Abandoned flights by the microsecond at which their engine will have noticed.
-    lingering: BinaryHeap<Reverse<(u64, usize, usize)>>,
+    responses: LruCache<ResponseId, (BackendId, u32)>,
+    /// Abandoned flights by the time at which their engine will have noticed.
+    lingering: BinaryHeap<Reverse<(Time, usize, usize)>>,
     /// How fast the queue has been emptying.
     released: Rate,
     /// Under `Admission::Observe`, the requests that would have been queued, and refused.
     pub(crate) observed: (u64, u64),
     pub(crate) sharing: Option<exchange::Sharing>,
-    tickets: u64,
+    tickets: TicketId,
     turns: u64,
     stepped_at: Time,
     /// When the queue was last empty.
@@ -85,22 +86,21 @@ impl Scheduler {
             released: Rate::default(),
             observed: (0, 0),
             sharing: None,
-            tickets: 0,
+            tickets: TicketId::MIN,
             turns: 0,
-            stepped_at: 0.0,
-            queued_since: 0.0,
-            swept_at: 0.0,
+            stepped_at: Time::START,
+            queued_since: Time::START,
+            swept_at: Time::START,
             notes: Vec::new(),
             offers: Vec::new(),
         }
     }
 
-    /// Makes `specs` the fleet, and returns their slots. A backend that stays keeps its ledger, even if
+    /// Makes `specs` the fleet. A backend that stays keeps its ledger, even if
     /// its budget is now below what it holds.
-    pub fn set_backends(&mut self, specs: Vec<BackendSpec>) -> Vec<usize> {
-        let slots = self.fleet.configure(specs);
+    pub fn set_backends(&mut self, specs: Vec<BackendSpec>) {
+        self.fleet.configure(specs);
         self.lease_new_backends();
-        slots
     }
 
     /// Requests that wait already keep their deadlines.
@@ -108,33 +108,36 @@ impl Scheduler {
         self.config = config;
     }
 
-    pub fn set_healthy(&mut self, now: Time, slot: usize, healthy: bool) {
-        self.with(slot, |backend| backend.health.set_up(healthy, now));
+    pub fn set_healthy(&mut self, now: Time, id: BackendId, healthy: bool) {
+        self.with(id, |backend| backend.health.set_up(healthy, now));
     }
 
     /// The engine has lost its cache.
-    pub fn note_restart(&mut self, now: Time, slot: usize) {
+    pub fn note_restart(&mut self, now: Time, id: BackendId) {
         self.read_notes(now);
-        self.with(slot, |backend| backend.restart(now));
+        self.with(id, |backend| backend.restart(now));
     }
 
     /// The backend answered with an error a request that another then served.
-    pub fn record_failure(&mut self, now: Time, slot: usize) {
+    pub fn record_failure(&mut self, now: Time, id: BackendId) {
         self.read_notes(now);
-        if self.fleet.backends.get_mut(slot).is_some_and(|backend| backend.health.failed()) {
+        if let Some(slot) = self.fleet.slot(id)
+            && self.fleet.backends[slot].health.failed()
+        {
             self.fleet.eject(slot, now);
         }
     }
 
     /// Seconds since the backend was last seen to generate, for any client.
-    pub fn seconds_since_progress(&self, now: Time, slot: usize) -> Option<f64> {
-        Some(now - self.fleet.backends.get(slot)?.health.progress_at?)
+    pub fn seconds_since_progress(&self, now: Time, id: BackendId) -> Option<f64> {
+        Some(now - self.fleet.backends[self.fleet.slot(id)?].health.progress_at?)
     }
 
-    pub fn report_load(&mut self, now: Time, slot: usize, load: EngineLoad) {
+    pub fn report_load(&mut self, now: Time, id: BackendId, load: EngineLoad) {
         self.read_notes(now);
+        let Some(slot) = self.fleet.slot(id) else { return };
         self.presume_progress(now, slot);
-        self.with(slot, |backend| backend.report(now, load));
+        self.with(id, |backend| backend.report(now, load));
     }
 
     /// Learns that one of a request's prompts is `tokens` long.
@@ -146,17 +149,19 @@ impl Scheduler {
         }
     }
 
-    /// The slot of the backend that stores a response.
-    pub fn backend_storing(&mut self, now: Time, response: u64) -> Option<usize> {
+    /// The healthy backend that stores a response.
+    pub fn backend_storing(&mut self, now: Time, response: ResponseId) -> Option<BackendId> {
         self.read_notes(now);
-        self.fleet.serving(self.responses.get(&response)?.0)
+        let id = self.responses.get(&response)?.0;
+        self.fleet.backends[self.fleet.slot(id)?].health.is_good().then_some(id)
     }
 
-    /// The slots of the healthy backends that serve a model.
-    pub fn healthy_backends(&self, model: Option<&str>) -> Result<Vec<usize>, Refusal> {
+    /// The healthy backends that serve a model.
+    pub fn healthy_backends(&self, model: Option<&str>) -> Result<Vec<BackendId>, Refusal> {
         let slots = self.fleet.pools[&self.fleet.pool_for(model)?].backends.iter().copied();
-        let slots: Vec<usize> = slots.filter(|&slot| self.fleet.backends[slot].health.is_good()).collect();
-        if slots.is_empty() { Err(Refusal::NoBackend) } else { Ok(slots) }
+        let backends = slots.map(|slot| &self.fleet.backends[slot]);
+        let ids: Vec<_> = backends.filter(|b| b.health.is_good()).map(|b| b.key).collect();
+        if ids.is_empty() { Err(Refusal::NoBackend) } else { Ok(ids) }
     }
 
     /// Takes in what has happened, and adds to `decisions` every request that can now be settled.
@@ -185,8 +190,8 @@ impl Scheduler {
     /// When to step again if nothing else happens first.
     pub fn next_step(&self) -> Option<Time> {
         let tick = (!self.queue.waiters.is_empty()).then_some(self.stepped_at + TICK);
-        let lingering = self.lingering.peek().map(|Reverse((micros, ..))| *micros as f64 / 1e6);
-        tick.into_iter().chain(lingering).reduce(f64::min)
+        let lingering = self.lingering.peek().map(|Reverse((at, ..))| *at);
+        tick.into_iter().chain(lingering).min()
     }
 
     fn tell_others(&mut self, event: impl FnOnce() -> Event) {
@@ -195,14 +200,18 @@ impl Scheduler {
         }
     }
 
-    fn with(&mut self, slot: usize, change: impl FnOnce(&mut Backend)) {
-        if let Some(backend) = self.fleet.backends.get_mut(slot) {
-            change(backend);
+    fn with(&mut self, id: BackendId, change: impl FnOnce(&mut Backend)) {
+        if let Some(slot) = self.fleet.slot(id) {
+            change(&mut self.fleet.backends[slot]);
         }
     }
 }
 
 /// A tenant's own lengths once there are enough of them, and until then the model's.
-fn lengths_for(all: &LruCache<(u64, Option<u64>), Lengths>, family: u64, tenant: u64) -> Option<&Lengths> {
+fn lengths_for(
+    all: &LruCache<(u64, Option<TenantId>), Lengths>,
+    family: u64,
+    tenant: TenantId,
+) -> Option<&Lengths> {
     all.peek(&(family, Some(tenant))).filter(|own| own.has_evidence()).or_else(|| all.peek(&(family, None)))
 }

@@ -5,6 +5,7 @@ use crate::Time;
 use crate::backend::Backend;
 use crate::config::Mechanism;
 use crate::gates::is_ready;
+use crate::ids::TicketId;
 use crate::job::{Price, Refusal};
 use crate::placement::{Choice, Offer, Placer};
 use crate::queue::Waiter;
@@ -100,7 +101,7 @@ impl Scheduler {
 
     /// A quick test that spares a saturated pool the matching of prompts that could not go anyway. The
     /// answer is the same for all of a pool's requests.
-    fn has_an_opening(&mut self, now: Time, ticket: u64, pool: u64, claimed: &[usize]) -> bool {
+    fn has_an_opening(&mut self, now: Time, ticket: TicketId, pool: u64, claimed: &[usize]) -> bool {
         let mut found = false;
         for i in 0..self.fleet.pools[&pool].backends.len() {
             let slot = self.fleet.pools[&pool].backends[i];
@@ -125,7 +126,13 @@ impl Scheduler {
     /// The offer that a waiter should take now, if any. The head of a lane that has long lacked memory
     /// claims a backend, which takes no one who comes after it: small requests would otherwise keep
     /// using up the room as it is freed.
-    fn consider(&mut self, now: Time, ticket: u64, is_head: bool, claimed: &mut Vec<usize>) -> Option<Offer> {
+    fn consider(
+        &mut self,
+        now: Time,
+        ticket: TicketId,
+        is_head: bool,
+        claimed: &mut Vec<usize>,
+    ) -> Option<Offer> {
         let waiter = self.queue.waiters.get_mut(&ticket)?;
         let pool = &self.fleet.pools[&waiter.lane.pool];
         let estimator = &self.fleet.families[&pool.family].estimator;

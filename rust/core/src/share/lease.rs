@@ -3,8 +3,10 @@
 use crate::Time;
 use crate::share::{Use, Want};
 
-/// The store keeps a lease for twice this many seconds, so a gateway gives one up before it can be given away.
-pub(crate) const LEASE_SECONDS: f64 = 1.5;
+/// How long the store keeps the leases of a gateway that it has not heard from.
+pub const LEASE_TTL_SECONDS: f64 = 3.0;
+/// A gateway trusts a lease for half as long, so that it gives one up before the store can give it away.
+pub(crate) const LEASE_SECONDS: f64 = LEASE_TTL_SECONDS / 2.0;
 
 #[derive(Debug, Default)]
 pub(crate) struct Lease {

@@ -15,6 +15,8 @@ use std::collections::BTreeMap;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
+use crate::ids::{BackendId, ResponseId, SessionId};
+
 /// What one gateway has on one backend.
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize, PartialEq)]
 #[serde(default)]
@@ -45,30 +47,30 @@ pub struct Want {
 }
 
 /// By the key of the backend. One that it does not use is left out.
-pub type Uses = BTreeMap<u64, Use>;
+pub type Uses = BTreeMap<BackendId, Use>;
 
 /// Backends, sessions and responses are named by their keys, and prompts by their hashes: never by text.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Event {
     Placed {
-        backend: u64,
+        backend: BackendId,
         flight: u64,
         prompts: Vec<(Vec<u64>, u32)>,
         prefill: u64,
         /// Seconds that it took of the time for prefill.
         paced: f64,
-        session: Option<u64>,
+        session: Option<SessionId>,
     },
     Ended {
-        backend: u64,
+        backend: BackendId,
         flight: u64,
         computed: bool,
         output: u64,
     },
     Stored {
-        backend: u64,
-        response: u64,
+        backend: BackendId,
+        response: ResponseId,
         tokens: u32,
     },
 }
@@ -77,7 +79,7 @@ pub enum Event {
 #[derive(Debug, Serialize)]
 pub struct ExchangeRequest {
     /// For each backend: what it must keep, what it would like, and the whole budget.
-    pub asks: BTreeMap<u64, (u64, u64, u64)>,
+    pub asks: BTreeMap<BackendId, (u64, u64, u64)>,
     pub uses: Uses,
     pub events: Vec<Event>,
     /// Seconds until the next exchange is due.
@@ -91,7 +93,7 @@ pub struct ExchangeReply {
     pub time: i64,
     /// The store did not know this gateway. If it has just lost its data, it knows none of the others either.
     pub is_new: bool,
-    pub grants: BTreeMap<u64, u64>,
+    pub grants: BTreeMap<BackendId, u64>,
     /// The other gateways that are alive, by name.
     pub others: BTreeMap<String, Uses>,
     pub events: Vec<(String, Vec<Heard>)>,

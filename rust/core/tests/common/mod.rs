@@ -5,8 +5,8 @@
 use std::collections::BTreeMap;
 
 use kvgate_core::{
-    BackendSnapshot, BackendSpec, Config, Job, Refusal, Reservation, Route, Scheduler, Submitted, Ticket,
-    Usage, read_request,
+    BackendId, BackendSnapshot, BackendSpec, Config, Job, Refusal, Reservation, Route, Scheduler, Submitted,
+    TenantId, Ticket, TicketId, Time, Usage, read_request,
 };
 use proptest::test_runner::{Config as Cases, RngSeed};
 use serde_json::json;
@@ -24,6 +24,14 @@ pub fn spec(name: &str, budget: u64) -> BackendSpec {
     }
 }
 
+pub fn backend_id(name: &str) -> BackendId {
+    BackendId::named(name)
+}
+
+pub fn tenant(number: u64) -> TenantId {
+    TenantId::named(&number.to_le_bytes())
+}
+
 /// Token ids that share nothing with those of another `name`.
 pub fn prompt(name: u32, tokens: u32) -> Vec<u32> {
     vec![name; tokens as usize]
@@ -31,10 +39,10 @@ pub fn prompt(name: u32, tokens: u32) -> Vec<u32> {
 
 pub struct Rig {
     pub scheduler: Scheduler,
-    pub now: f64,
-    pub waiting: BTreeMap<u64, Ticket>,
-    pub running: BTreeMap<u64, Reservation>,
-    pub refused: BTreeMap<u64, Refusal>,
+    pub now: Time,
+    pub waiting: BTreeMap<TicketId, Ticket>,
+    pub running: BTreeMap<TicketId, Reservation>,
+    pub refused: BTreeMap<TicketId, Refusal>,
 }
 
 impl Rig {
@@ -43,7 +51,7 @@ impl Rig {
         scheduler.set_backends(specs);
         Self {
             scheduler,
-            now: 0.0,
+            now: Time::START,
             waiting: BTreeMap::new(),
             running: BTreeMap::new(),
             refused: BTreeMap::new(),
@@ -55,7 +63,7 @@ impl Rig {
         Job::new(read_request(Route::Completions, body.as_bytes()).unwrap(), body.len(), self.now)
     }
 
-    pub fn submit(&mut self, job: &Job) -> u64 {
+    pub fn submit(&mut self, job: &Job) -> TicketId {
         let Ok(Submitted::Queued(ticket)) = self.scheduler.submit(self.now, job) else {
             panic!("not queued")
         };
@@ -65,11 +73,11 @@ impl Rig {
         id
     }
 
-    pub fn send(&mut self, prompt: &[u32], max_tokens: u32) -> u64 {
+    pub fn send(&mut self, prompt: &[u32], max_tokens: u32) -> TicketId {
         self.submit(&self.job(prompt, max_tokens))
     }
 
-    pub fn finish(&mut self, id: u64) {
+    pub fn finish(&mut self, id: TicketId) {
         self.running.remove(&id).unwrap().finish(self.now, Usage::default());
         self.wait(0.0);
     }

@@ -1,0 +1,93 @@
+//! A type for each kind of identity, so that one kind cannot be passed for another.
+//!
+//! What an operator or a client names is identified by a hash of that name. The hash is the same in every
+//! process and release, because sibling gateways exchange these ids through the state store.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// A 64-bit hash that is the same in every process and every release.
+pub fn stable_hash(bytes: &[u8]) -> u64 {
+    xxhash_rust::xxh3::xxh3_64(bytes)
+}
+
+macro_rules! id {
+    ($(#[$doc:meta])* $visibility:vis $name:ident) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, Serialize)]
+        #[serde(transparent)]
+        $visibility struct $name(u64);
+    };
+}
+
+id! {
+    /// A backend: a replica, or one data-parallel rank of it.
+    pub BackendId
+}
+
+impl BackendId {
+    /// `name` is [`BackendSpec::name`](crate::BackendSpec::name).
+    pub fn named(name: &str) -> Self {
+        Self(stable_hash(name.as_bytes()))
+    }
+}
+
+id! {
+    /// A tenant: the unit of fairness in the queue.
+    pub TenantId
+}
+
+impl TenantId {
+    /// The tenant of all requests that name none.
+    pub const ANONYMOUS: Self = Self(0);
+
+    pub fn named(name: &[u8]) -> Self {
+        Self(stable_hash(name))
+    }
+}
+
+/// For a tenant's cache salt.
+impl fmt::LowerHex for TenantId {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        self.0.fmt(formatter)
+    }
+}
+
+id! {
+    /// A session that a client named in a header, so that its requests stay on one backend.
+    pub SessionId
+}
+
+impl SessionId {
+    /// The tenant is part of the id: two tenants that both call a session "1" do not mean the same one.
+    pub fn named(tenant: TenantId, name: &[u8]) -> Self {
+        Self(stable_hash(name) ^ tenant.0.rotate_left(32))
+    }
+}
+
+id! {
+    /// A response that an engine has stored for the responses API.
+    pub ResponseId
+}
+
+impl ResponseId {
+    /// `id` is the engine's, such as `resp_123`.
+    pub fn named(id: &str) -> Self {
+        Self(stable_hash(id.as_bytes()))
+    }
+}
+
+id! {
+    /// A request's stay in the queue. A retry gets a new ticket. Tickets count up in order of submission.
+    pub TicketId
+}
+
+impl TicketId {
+    /// Lower than any ticket that is issued.
+    pub(crate) const MIN: Self = Self(0);
+
+    pub(crate) fn next(self) -> Self {
+        Self(self.0 + 1)
+    }
+}
