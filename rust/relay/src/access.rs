@@ -9,7 +9,7 @@ use kvgate_core::{Priority, SessionId, TenantId};
 use serde::Deserialize;
 
 use crate::error::Error;
-use crate::headers::{API_KEY, PRIORITY, SESSIONS, TENANT};
+use crate::headers::{API_KEY, PRIORITY, SESSION_ID, SMG_ROUTING_KEY, TENANT};
 use crate::rules::Rules;
 
 /// How a tenant's request ended.
@@ -62,7 +62,11 @@ pub(crate) fn authenticate(rules: &Rules, headers: &mut HeaderMap) -> Result<Opt
     });
     let given = [bearer, api_key.as_ref().map(|value| value.as_bytes())];
     let tenant = given.into_iter().flatten().find_map(|key| rules.keys.get(key.trim_ascii()));
-    tenant.cloned().map(Some).ok_or_else(|| Error::invalid_key(given != [None, None]))
+    tenant.cloned().map(Some).ok_or_else(if given == [None, None] {
+        Error::missing_key
+    } else {
+        Error::invalid_key
+    })
 }
 
 /// A client's headers can lower its priority, but never outrank its key.
@@ -72,7 +76,7 @@ pub(crate) fn identify(tenant: Option<&Tenant>, headers: &HeaderMap) -> Result<C
         Some(b"high") => Some(Priority::High),
         Some(b"normal") => Some(Priority::Normal),
         Some(b"low") => Some(Priority::Low),
-        Some(_) => return Err(Error::invalid_header("x-kvgate-priority must be high, normal or low.")),
+        Some(_) => return Err(Error::invalid_priority()),
         None => None,
     };
     let (id, share, class) = match tenant.filter(|tenant| !tenant.delegates) {
@@ -83,6 +87,7 @@ pub(crate) fn identify(tenant: Option<&Tenant>, headers: &HeaderMap) -> Result<C
         ),
         None => (name(TENANT).map_or(TenantId::ANONYMOUS, TenantId::named), 1.0, asked.unwrap_or_default()),
     };
-    let session = SESSIONS.into_iter().find_map(name).map(|session| SessionId::named(id, session));
+    let session =
+        [SESSION_ID, SMG_ROUTING_KEY].into_iter().find_map(name).map(|session| SessionId::named(id, session));
     Ok(Caller { tenant: id, share, class, session })
 }

@@ -2,42 +2,121 @@
 
 use http::Method;
 use kvgate_core::{ResponseId, Route};
+use serde::Serialize;
 
-#[derive(Clone, Copy)]
+/// What a request asks of a backend, which decides how the gateway places it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Endpoint {
+    /// Runs the model, so it has to be admitted.
     Inference(Route),
-    /// Needs a backend of its model, but none of its memory.
+    /// Needs a backend of its model, but none of its KV cache. A token count is one.
     Lookup,
-    /// Fetches, cancels or deletes the stored response with this key.
-    Stored(ResponseId),
+    /// Fetches, cancels or deletes a response that one backend has stored.
+    StoredResponse(ResponseId),
+}
+
+/// One row of the table of proxied routes.
+#[derive(Debug, Serialize)]
+pub struct ProxiedRoute {
+    pub method: &'static str,
+    /// As OpenAPI writes it: `{response_id}` stands for one segment.
+    pub path: &'static str,
+    pub summary: &'static str,
+    /// `None` for a stored response's route, whose endpoint depends on the id in the path.
+    #[serde(skip)]
+    endpoint: Option<Endpoint>,
+}
+
+const RESPONSE_ID: &str = "{response_id}";
+
+static ROUTES: &[ProxiedRoute] = &[
+    inference("/v1/completions", Route::Completions, "Create a completion"),
+    inference("/v1/chat/completions", Route::Chat, "Create a chat completion"),
+    inference("/v1/responses", Route::Responses, "Create a response"),
+    inference("/v1/messages", Route::Messages, "Create a message"),
+    inference("/v1/embeddings", Route::Embeddings, "Create embeddings"),
+    inference("/rerank", Route::Rerank, "Rank documents for a query"),
+    inference("/v1/rerank", Route::Rerank, "Rank documents for a query"),
+    inference("/v2/rerank", Route::Rerank, "Rank documents for a query"),
+    inference("/generate", Route::Generate, "Generate through SGLang's own API"),
+    lookup("/tokenize", "Count a prompt's tokens"),
+    lookup("/v1/messages/count_tokens", "Count a message's tokens"),
+    stored("GET", "/v1/responses/{response_id}", "Fetch a stored response"),
+    stored("DELETE", "/v1/responses/{response_id}", "Delete a stored response"),
+    stored("GET", "/v1/responses/{response_id}/input_items", "List a stored response's input"),
+    stored("POST", "/v1/responses/{response_id}/cancel", "Cancel a stored response"),
+];
+
+const fn inference(path: &'static str, route: Route, summary: &'static str) -> ProxiedRoute {
+    ProxiedRoute { method: "POST", path, summary, endpoint: Some(Endpoint::Inference(route)) }
+}
+
+const fn lookup(path: &'static str, summary: &'static str) -> ProxiedRoute {
+    ProxiedRoute { method: "POST", path, summary, endpoint: Some(Endpoint::Lookup) }
+}
+
+const fn stored(method: &'static str, path: &'static str, summary: &'static str) -> ProxiedRoute {
+    ProxiedRoute { method, path, summary, endpoint: None }
+}
+
+/// Every route that is proxied without being listed by `--route`.
+pub fn proxied_routes() -> &'static [ProxiedRoute] {
+    ROUTES
 }
 
 impl Endpoint {
-    /// `listed` are the operator's own.
+    /// The endpoint of a request, or `None` if it is not proxied. `listed` are the paths from `--route`.
     pub fn of(method: &Method, path: &str, listed: &[String]) -> Option<Self> {
-        let is_listed = || listed.iter().any(|other| other == path);
-        match (method.as_str(), path) {
-            ("POST", "/v1/completions") => Some(Self::Inference(Route::Completions)),
-            ("POST", "/v1/chat/completions") => Some(Self::Inference(Route::Chat)),
-            ("POST", "/v1/responses") => Some(Self::Inference(Route::Responses)),
-            ("POST", "/v1/messages") => Some(Self::Inference(Route::Messages)),
-            ("POST", "/v1/embeddings") => Some(Self::Inference(Route::Embeddings)),
-            ("POST", "/rerank" | "/v1/rerank" | "/v2/rerank") => Some(Self::Inference(Route::Rerank)),
-            ("POST", "/generate") => Some(Self::Inference(Route::Generate)),
-            ("POST", "/tokenize" | "/v1/messages/count_tokens") => Some(Self::Lookup),
-            ("POST", _) if is_listed() => Some(Self::Inference(Route::Other)),
-            ("GET", _) if is_listed() => Some(Self::Lookup),
-            (method, _) => Self::stored(method, path.strip_prefix("/v1/responses/")?),
+        let routes = || ROUTES.iter().filter(|route| route.method == method.as_str());
+        if let Some(endpoint) = routes().find(|route| route.path == path).and_then(|route| route.endpoint) {
+            return Some(endpoint);
+        }
+        let is_listed = listed.iter().any(|other| other == path);
+        match *method {
+            Method::POST if is_listed => Some(Self::Inference(Route::Other)),
+            Method::GET if is_listed => Some(Self::Lookup),
+            _ => routes().find_map(|route| response_id_in(path, route.path)).map(Self::StoredResponse),
         }
     }
+}
 
-    fn stored(method: &str, rest: &str) -> Option<Self> {
-        let (id, action) = rest.split_once('/').unwrap_or((rest, ""));
-        // Anything more in an id could name another of the engine's routes.
-        let plain =
-            !id.is_empty() && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte));
-        let known =
-            matches!((method, action), ("GET", "" | "input_items") | ("DELETE", "") | ("POST", "cancel"));
-        (plain && known).then(|| Self::Stored(ResponseId::named(id)))
+/// The response id in `path`, if that matches `template`. A path that ends with the id may add a slash.
+fn response_id_in(path: &str, template: &str) -> Option<ResponseId> {
+    let (before, after) = template.split_once(RESPONSE_ID)?;
+    let rest = path.strip_prefix(before)?;
+    let id =
+        if after.is_empty() { rest.strip_suffix('/').unwrap_or(rest) } else { rest.strip_suffix(after)? };
+    // With any other character, such as `.`, `%` or `/`, an id could lead to another of the engine's routes.
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"_-".contains(&byte);
+    (!id.is_empty() && id.bytes().all(is_plain)).then(|| ResponseId::named(id))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_routes_in_the_table_and_those_that_the_operator_lists_are_proxied() {
+        let stored = Some(Endpoint::StoredResponse(ResponseId::named("resp_1")));
+        let cases = [
+            (Method::POST, "/v1/chat/completions", Some(Endpoint::Inference(Route::Chat))),
+            (Method::GET, "/v1/chat/completions", None),
+            (Method::POST, "/tokenize", Some(Endpoint::Lookup)),
+            (Method::POST, "/listed", Some(Endpoint::Inference(Route::Other))),
+            (Method::GET, "/listed", Some(Endpoint::Lookup)),
+            (Method::DELETE, "/listed", None),
+            (Method::POST, "/reset_prefix_cache", None),
+            (Method::GET, "/v1/responses/resp_1", stored),
+            (Method::DELETE, "/v1/responses/resp_1/", stored),
+            (Method::GET, "/v1/responses/resp_1/input_items", stored),
+            (Method::POST, "/v1/responses/resp_1/cancel", stored),
+            (Method::POST, "/v1/responses/resp_1", None),
+            (Method::GET, "/v1/responses/", None),
+            (Method::GET, "/v1/responses/../../metrics", None),
+            (Method::GET, "/v1/responses/{response_id}", None),
+        ];
+        for (method, path, expected) in cases {
+            assert_eq!(Endpoint::of(&method, path, &["/listed".to_owned()]), expected, "{method} {path}");
+        }
     }
 }

@@ -1,153 +1,212 @@
-//! The gateway's own errors. Status, code and metric label all come from here.
+//! The gateway's own errors. Their status, type, code and metric label all come from [`ErrorCode`].
 
+use bytes::Bytes;
 use http::header::{CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
-use http::{HeaderValue, Response, StatusCode};
+use http::{HeaderValue, Method, Response, StatusCode};
 use kvgate_core::{ReadError, Refusal};
+use serde::Serialize;
 use serde_json::json;
+use strum::{IntoStaticStr, VariantArray};
 
-use crate::reply::ReplyBody;
+/// A client's own words are repeated in a message or in the log only up to this length.
+const MAX_QUOTED_CHARS: usize = 200;
+/// The message for an unknown model names at most this many of those that are served.
+const MAX_MODELS_NAMED: usize = 20;
+/// The `Retry-After` of an error for which the scheduler has no estimate.
+const DEFAULT_RETRY_AFTER_SECONDS: u32 = 1;
 
-/// Every value that `Error::code` can have, so that each counter exists before it first counts.
-pub(crate) const CODES: [&str; 17] = [
-    "invalid_body",
-    "invalid_header",
-    "body_too_large",
-    "unknown_route",
-    "model_not_found",
-    "context_length_exceeded",
-    "queue_full",
-    "queue_timeout",
-    "ttft_target_missed",
-    "no_backend",
-    "backend_failed",
-    "backend_timeout",
-    "gateway_busy",
-    "invalid_api_key",
-    "slow_upload",
-    "too_many_connections",
-    "shutting_down",
-];
+/// The `code` in an error's body, which is also its `reason` in the metrics.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "snake_case")]
+pub(crate) enum ErrorCode {
+    InvalidBody,
+    InvalidHeader,
+    BodyTooLarge,
+    UnknownRoute,
+    ModelNotFound,
+    ContextLengthExceeded,
+    QueueFull,
+    QueueTimeout,
+    TtftTargetMissed,
+    NoBackend,
+    BackendFailed,
+    BackendTimeout,
+    GatewayBusy,
+    InvalidApiKey,
+    SlowUpload,
+    TooManyConnections,
+    ShuttingDown,
+}
 
+impl ErrorCode {
+    fn status(self) -> StatusCode {
+        match self {
+            Self::InvalidBody | Self::InvalidHeader | Self::ContextLengthExceeded => StatusCode::BAD_REQUEST,
+            Self::InvalidApiKey => StatusCode::UNAUTHORIZED,
+            Self::UnknownRoute | Self::ModelNotFound => StatusCode::NOT_FOUND,
+            Self::SlowUpload => StatusCode::REQUEST_TIMEOUT,
+            Self::BodyTooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+            Self::QueueFull | Self::QueueTimeout | Self::TtftTargetMissed => StatusCode::TOO_MANY_REQUESTS,
+            Self::BackendFailed => StatusCode::BAD_GATEWAY,
+            Self::NoBackend | Self::GatewayBusy | Self::TooManyConnections | Self::ShuttingDown => {
+                StatusCode::SERVICE_UNAVAILABLE
+            }
+            Self::BackendTimeout => StatusCode::GATEWAY_TIMEOUT,
+        }
+    }
+
+    /// The `type` that OpenAI's API gives an error of this status.
+    fn openai_type(self) -> &'static str {
+        match self.status() {
+            StatusCode::UNAUTHORIZED => "authentication_error",
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            status if status.is_server_error() => "server_error",
+            _ => "invalid_request_error",
+        }
+    }
+}
+
+/// One row of the table of the relay's error codes.
+#[derive(Debug, Serialize)]
+pub struct ErrorRow {
+    pub code: &'static str,
+    pub status: u16,
+    #[serde(rename = "type")]
+    pub openai_type: &'static str,
+}
+
+/// Every code that the relay can answer with.
+pub fn error_codes() -> Vec<ErrorRow> {
+    let row = |&code: &ErrorCode| ErrorRow {
+        code: code.into(),
+        status: code.status().as_u16(),
+        openai_type: code.openai_type(),
+    };
+    ErrorCode::VARIANTS.iter().map(row).collect()
+}
+
+/// An answer that the gateway gives in place of a backend's. Each message names the setting behind it.
 #[derive(Debug)]
 pub(crate) struct Error {
-    status: StatusCode,
-    pub code: &'static str,
+    pub code: ErrorCode,
+    /// The field of the request that is at fault.
     param: Option<&'static str>,
     message: String,
-    retry_after: Option<u32>,
+    retry_after_seconds: Option<u32>,
 }
 
 impl Error {
-    fn new(status: StatusCode, code: &'static str, message: String) -> Self {
-        debug_assert!(CODES.contains(&code));
-        Self { status, code, param: None, message, retry_after: None }
+    fn new(code: ErrorCode, message: impl Into<String>) -> Self {
+        Self { code, param: None, message: message.into(), retry_after_seconds: None }
     }
 
-    fn busy(code: &'static str, retry_after: u32, message: String) -> Self {
-        Self { retry_after: Some(retry_after), ..Self::new(StatusCode::TOO_MANY_REQUESTS, code, message) }
+    fn in_param(self, param: &'static str) -> Self {
+        Self { param: Some(param), ..self }
     }
 
-    fn unavailable(code: &'static str, message: String) -> Self {
-        Self { retry_after: Some(1), ..Self::new(StatusCode::SERVICE_UNAVAILABLE, code, message) }
+    fn retry_after(self, seconds: u32) -> Self {
+        Self { retry_after_seconds: Some(seconds), ..self }
     }
 
-    pub fn too_large(limit: usize) -> Self {
-        let message = format!("The request body is over the limit of {limit} bytes (--max-body-size).");
-        Self::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", message)
+    fn retry_soon(self) -> Self {
+        self.retry_after(DEFAULT_RETRY_AFTER_SECONDS)
+    }
+
+    pub fn unknown_route(method: &Method, path: &str) -> Self {
+        Self::new(ErrorCode::UnknownRoute, format!("There is no route {method} {}.", clip(path)))
+    }
+
+    pub fn missing_key() -> Self {
+        Self::new(ErrorCode::InvalidApiKey, "Send an API key: `Authorization: Bearer KEY`.")
+    }
+
+    pub fn invalid_key() -> Self {
+        Self::new(ErrorCode::InvalidApiKey, "The API key is not valid.")
+    }
+
+    pub fn invalid_priority() -> Self {
+        Self::new(ErrorCode::InvalidHeader, "x-kvgate-priority must be high, normal or low.")
+    }
+
+    pub fn shutting_down() -> Self {
+        let message = "This gateway is shutting down. Send the request again.";
+        Self::new(ErrorCode::ShuttingDown, message).retry_soon()
+    }
+
+    pub fn too_many_connections(limit: usize) -> Self {
+        let message = format!("The gateway has {limit} connections already (--max-connections).");
+        Self::new(ErrorCode::TooManyConnections, message).retry_soon()
+    }
+
+    pub fn control_plane_failed(cause: &str) -> Self {
+        let message = format!("The gateway's control plane gave no reply: {cause}.");
+        Self::new(ErrorCode::GatewayBusy, message).retry_soon()
+    }
+
+    pub fn body_too_large(limit_bytes: usize) -> Self {
+        let message = format!("The request body is over the limit of {limit_bytes} bytes (--max-body-size).");
+        Self::new(ErrorCode::BodyTooLarge, message)
     }
 
     pub fn broken_upload() -> Self {
-        Self::new(StatusCode::BAD_REQUEST, "invalid_body", "The request body broke off.".into())
-    }
-
-    pub fn app_failed(cause: &str) -> Self {
-        let message = format!("The gateway's control plane gave no reply: {cause}.");
-        Self::unavailable("gateway_busy", message)
+        Self::new(ErrorCode::InvalidBody, "The request body broke off.")
     }
 
     pub fn slow_upload(bytes: usize) -> Self {
         let message =
             format!("The request body came too slowly, and stood at {bytes} bytes (--client-timeout).");
-        Self::new(StatusCode::REQUEST_TIMEOUT, "slow_upload", message)
+        Self::new(ErrorCode::SlowUpload, message)
     }
 
-    pub fn bodies_full(limit: usize) -> Self {
-        let message =
-            format!("The gateway holds {limit} bytes of requests already (--queue-bytes). Retry in 1 s.");
-        Self::busy("queue_full", 1, message)
-    }
-
-    pub fn too_many_connections(limit: usize) -> Self {
-        Self::unavailable(
-            "too_many_connections",
-            format!("The gateway has {limit} connections already (--max-connections)."),
-        )
-    }
-
-    pub fn shutting_down() -> Self {
-        Self::unavailable("shutting_down", "This gateway is shutting down. Send the request again.".into())
-    }
-
-    pub fn invalid_key(given: bool) -> Self {
-        let message =
-            if given { "The API key is not valid." } else { "Send an API key: `Authorization: Bearer KEY`." };
-        Self::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message.into())
+    pub fn body_memory_full(limit_bytes: usize) -> Self {
+        let message = format!(
+            "The gateway holds {limit_bytes} bytes of requests already (--queue-bytes). \
+             Retry in {DEFAULT_RETRY_AFTER_SECONDS} s."
+        );
+        Self::new(ErrorCode::QueueFull, message).retry_soon()
     }
 
     pub fn cannot_salt() -> Self {
         let message =
             "The request body must be strict JSON, with no NaN or Infinity, to get its tenant's cache salt.";
-        Self::new(StatusCode::BAD_REQUEST, "invalid_body", message.into())
+        Self::new(ErrorCode::InvalidBody, message)
     }
 
-    pub fn overflow(prompt: u32, output: u32, context: u64, room: u64) -> Self {
+    /// All four are in tokens. `largest_output` is the largest `max_tokens` that would work.
+    pub fn context_overflow(prompt: u32, output: u32, context: u64, largest_output: u64) -> Self {
         let message = format!(
             "The prompt has {prompt} tokens and max_tokens is {output}, together {}, but the maximum context \
-             length is {context} tokens. Set max_tokens to {room} or less, or shorten the prompt.",
+             length is {context} tokens. Set max_tokens to {largest_output} or less, or shorten the prompt.",
             u64::from(prompt) + u64::from(output)
         );
-        Self {
-            param: Some("max_tokens"),
-            ..Self::new(StatusCode::BAD_REQUEST, "context_length_exceeded", message)
-        }
+        Self::new(ErrorCode::ContextLengthExceeded, message).in_param("max_tokens")
     }
 
     pub fn backend_timeout(backend: &str, seconds: f64) -> Self {
         let message =
             format!("The backend {backend} sent nothing for {seconds:.0} s (--first-byte-timeout).");
-        Self::new(StatusCode::GATEWAY_TIMEOUT, "backend_timeout", message)
-    }
-
-    pub fn invalid_header(message: &str) -> Self {
-        Self::new(StatusCode::BAD_REQUEST, "invalid_header", message.to_owned())
-    }
-
-    pub fn unknown_route(method: &http::Method, path: &str) -> Self {
-        Self::new(
-            StatusCode::NOT_FOUND,
-            "unknown_route",
-            format!("There is no route {method} {}.", clip(path)),
-        )
+        Self::new(ErrorCode::BackendTimeout, message)
     }
 
     pub fn backend_failed(backend: &str, cause: &str, attempts: u32) -> Self {
         let message = format!("The backend {backend} gave no reply: {cause}. Backends tried: {attempts}.");
-        Self::new(StatusCode::BAD_GATEWAY, "backend_failed", message)
+        Self::new(ErrorCode::BackendFailed, message)
     }
 
+    /// The scheduler's refusal of a request for `model`.
     pub fn refused(refusal: Refusal, model: Option<&str>) -> Self {
         let model = model.map(|model| format!("the model `{}`", clip(model)));
         let model = model.as_deref().unwrap_or("this request");
         match refusal {
             Refusal::UnknownModel { served } => {
-                let more = if served.len() > 20 { ", and others in /v1/models" } else { "" };
-                let served = served[..served.len().min(20)].join(", ");
+                let more = if served.len() > MAX_MODELS_NAMED { ", and others in /v1/models" } else { "" };
+                let served = served[..served.len().min(MAX_MODELS_NAMED)].join(", ");
                 let message = format!("No backend serves {model}. Models served: {served}{more}.");
-                Self { param: Some("model"), ..Self::new(StatusCode::NOT_FOUND, "model_not_found", message) }
+                Self::new(ErrorCode::ModelNotFound, message).in_param("model")
             }
             Refusal::NoBackend => {
                 let message = format!("No healthy backend can serve {model}. /admin/backends says why.");
-                Self::unavailable("no_backend", message)
+                Self::new(ErrorCode::NoBackend, message).retry_soon()
             }
             Refusal::TooLong { tokens, limit, by_kv_cache } => {
                 // Clients look for "maximum context length" to know when to shorten a conversation.
@@ -156,55 +215,52 @@ impl Error {
                     "The prompt has {tokens} tokens, but the maximum context length for {model} allows a \
                      prompt of {limit} tokens{cause}. Shorten it."
                 );
-                Self::new(StatusCode::BAD_REQUEST, "context_length_exceeded", message)
+                Self::new(ErrorCode::ContextLengthExceeded, message)
             }
             Refusal::QueueFull { waiting, bytes, retry_after } => {
                 let message = format!(
                     "The backends are full, and so is the queue: {waiting} requests of {bytes} bytes in all \
                      are waiting (--queue-size, --queue-bytes). Retry in {retry_after} s."
                 );
-                Self::busy("queue_full", retry_after, message)
+                Self::new(ErrorCode::QueueFull, message).retry_after(retry_after)
             }
             Refusal::QueueTimeout { waited, retry_after } => {
                 let message = format!(
                     "No backend had room for this request in {waited:.1} s (--queue-timeout). \
                      Retry in {retry_after} s."
                 );
-                Self::busy("queue_timeout", retry_after, message)
+                Self::new(ErrorCode::QueueTimeout, message).retry_after(retry_after)
             }
             Refusal::WouldBeLate { target, retry_after } => {
                 let message = format!(
                     "The backends are too busy to start this request within {target} s (--ttft-target). \
                      Retry in {retry_after} s."
                 );
-                Self::busy("ttft_target_missed", retry_after, message)
+                Self::new(ErrorCode::TtftTargetMissed, message).retry_after(retry_after)
             }
         }
     }
 
-    pub fn into_response(self) -> Response<ReplyBody> {
-        let kind = match self.status.as_u16() {
-            401 => "authentication_error",
-            429 => "rate_limit_error",
-            500.. => "server_error",
-            _ => "invalid_request_error",
-        };
-        let error = json!({"message": self.message, "type": kind, "param": self.param, "code": self.code});
+    /// The whole reply, with a body in OpenAI's shape.
+    pub fn into_response(self) -> Response<Bytes> {
+        let Self { code, param, message, retry_after_seconds } = self;
+        let name: &str = code.into();
+        let error = json!({"message": message, "type": code.openai_type(), "param": param, "code": name});
         let body = json!({"error": error}).to_string();
         let length = body.len();
-        let mut response = Response::new(ReplyBody::whole(body.into()));
-        *response.status_mut() = self.status;
+        let mut response = Response::new(body.into());
+        *response.status_mut() = code.status();
         let headers = response.headers_mut();
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
         headers.insert(CONTENT_LENGTH, length.into());
-        if let Some(seconds) = self.retry_after {
+        if let Some(seconds) = retry_after_seconds {
             headers.insert(RETRY_AFTER, seconds.into());
         }
-        if self.status == StatusCode::UNAUTHORIZED {
+        if code == ErrorCode::InvalidApiKey {
             headers.insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
         }
         // The client should try another gateway, not this connection again.
-        if self.code == "shutting_down" {
+        if code == ErrorCode::ShuttingDown {
             headers.insert(CONNECTION, HeaderValue::from_static("close"));
         }
         response
@@ -213,11 +269,11 @@ impl Error {
 
 impl From<ReadError> for Error {
     fn from(error: ReadError) -> Self {
-        Self::new(StatusCode::BAD_REQUEST, "invalid_body", error.to_string())
+        Self::new(ErrorCode::InvalidBody, error.to_string())
     }
 }
 
 /// A client's own words, cut to a length that is safe to repeat.
 pub(crate) fn clip(text: &str) -> &str {
-    text.char_indices().nth(200).map_or(text, |(end, _)| &text[..end])
+    text.char_indices().nth(MAX_QUOTED_CHARS).map_or(text, |(end, _)| &text[..end])
 }

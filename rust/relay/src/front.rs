@@ -20,7 +20,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 
-use crate::error::Error;
+use crate::error::{Error, ErrorCode};
 use crate::gateway::Gateway;
 use crate::reply::ReplyBody;
 use crate::socket::ClientSocket;
@@ -92,7 +92,7 @@ async fn accept(
         };
         let excess = connections.receiver_count().saturating_sub(gateway.rules().config.max_connections);
         if excess > SPARE_CONNECTIONS {
-            gateway.stats.count_refusal("too_many_connections");
+            gateway.stats.count_refusal(ErrorCode::TooManyConnections);
         } else {
             tokio::spawn(converse(socket, gateway.clone(), app, excess > 0, closed.clone()));
         }
@@ -169,7 +169,10 @@ async fn answer(
     } else {
         match Box::pin(ask_app(app, request)).await {
             Ok(reply) => reply.map(Either::Right),
-            Err(cause) => Error::app_failed(&cause.to_string()).into_response().map(Either::Left),
+            Err(cause) => Error::control_plane_failed(&cause.to_string())
+                .into_response()
+                .map(ReplyBody::whole)
+                .map(Either::Left),
         }
     };
     // hyper will close a connection on which a body is left over, so the client must not count on it.

@@ -38,8 +38,8 @@ impl Gateway {
         let mut record = Record::open(self.clone(), &head);
         let mut reply = self.route(&mut record, head, body).await.unwrap_or_else(|error| {
             self.stats.count_refusal(error.code);
-            record.error = Some(error.code);
-            error.into_response()
+            record.error = Some(error.code.into());
+            error.into_response().map(ReplyBody::whole)
         });
         record.status = Some(reply.status().as_u16());
         reply.headers_mut().insert(headers::REQUEST_ID, record.id.clone());
@@ -109,7 +109,7 @@ impl Gateway {
                 Box::pin(self.ask_each(record, upstreams, message, |status| status == 429 || status >= 500))
                     .await
             }
-            Endpoint::Stored(id) => {
+            Endpoint::StoredResponse(id) => {
                 // One that was stored before this gateway started is found by asking around.
                 let known = self.stored_at(id).map(|upstream| vec![upstream]);
                 let upstreams =

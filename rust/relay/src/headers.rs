@@ -6,49 +6,105 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use http::header::{CACHE_CONTROL, CONNECTION, CONTENT_TYPE};
 use http::{HeaderMap, HeaderName, HeaderValue};
+use serde::Serialize;
 
-pub(crate) const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
-pub(crate) const BACKEND: HeaderName = HeaderName::from_static("x-kvgate-backend");
-pub(crate) const RANK: HeaderName = HeaderName::from_static("x-data-parallel-rank");
-pub(crate) const TENANT: HeaderName = HeaderName::from_static("x-kvgate-tenant");
-pub(crate) const PRIORITY: HeaderName = HeaderName::from_static("x-kvgate-priority");
-/// The names that vllm-router and SMG use.
-pub(crate) const SESSIONS: [HeaderName; 2] =
-    [HeaderName::from_static("x-session-id"), HeaderName::from_static("x-smg-routing-key")];
-pub(crate) const API_KEY: HeaderName = HeaderName::from_static("x-api-key");
-pub(crate) const CONTEXT_LEFT: HeaderName = HeaderName::from_static("x-kvgate-context-left");
-pub(crate) const MAX_TOKENS: HeaderName = HeaderName::from_static("x-kvgate-max-tokens");
-const BUFFERING: HeaderName = HeaderName::from_static("x-accel-buffering");
-
-/// The client's own id if it is fit to repeat, or else a new one.
-pub(crate) fn request_id(headers: &HeaderMap) -> HeaderValue {
-    static PROCESS: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(0));
-    static NEXT: AtomicU64 = AtomicU64::new(0);
-    let given = headers.get(REQUEST_ID).filter(|id| (1..=200).contains(&id.len()) && id.to_str().is_ok());
-    // Copied, since the original would keep the connection's read buffer for as long as the reply lasts.
-    given.and_then(|id| HeaderValue::from_bytes(id.as_bytes()).ok()).unwrap_or_else(|| {
-        let id = format!("req_{:016x}{:08x}", *PROCESS, NEXT.fetch_add(1, Ordering::Relaxed));
-        HeaderValue::try_from(id).expect("hex digits are a valid header")
-    })
+/// One row of the table of headers that the gateway reads or writes, beyond those of HTTP itself.
+#[derive(Debug, Serialize)]
+pub struct HeaderRow {
+    pub name: &'static str,
+    pub read_from_clients: bool,
+    /// The gateway sets it, or passes on a client's.
+    pub sent_to_engines: bool,
+    pub written_on_replies: bool,
+    pub summary: &'static str,
 }
 
-/// Leaves what a backend should see. Without `accept-encoding` a reply is plain, and so can be watched.
+const UNUSED: HeaderRow = HeaderRow {
+    name: "",
+    read_from_clients: false,
+    sent_to_engines: false,
+    written_on_replies: false,
+    summary: "",
+};
+
+/// Declares a constant for each header, and the table of all of them.
+macro_rules! headers {
+    ($($constant:ident = $name:literal, [$($usage:ident),+], $summary:literal;)+) => {
+        $(pub(crate) const $constant: HeaderName = HeaderName::from_static($name);)+
+
+        /// Every header that the gateway reads or writes, beyond those of HTTP itself.
+        pub fn header_table() -> &'static [HeaderRow] {
+            #[allow(clippy::needless_update, reason = "a header may have every use")]
+            &[$(HeaderRow { name: $name, summary: $summary, $($usage: true,)+ ..UNUSED }),+]
+        }
+    };
+}
+
+headers! {
+    REQUEST_ID = "x-request-id", [read_from_clients, sent_to_engines, written_on_replies],
+        "The client's id for the request. Without one, the reply has an id that the gateway made";
+    API_KEY = "x-api-key", [read_from_clients, sent_to_engines],
+        "The API key, in place of `Authorization: Bearer`. It is passed on only if the gateway has no keys";
+    TENANT = "x-kvgate-tenant", [read_from_clients],
+        "The tenant's name, unless the API key belongs to a tenant";
+    PRIORITY = "x-kvgate-priority", [read_from_clients],
+        "`high`, `normal` or `low`. It can lower a tenant's priority but not raise it";
+    SESSION_ID = "x-session-id", [read_from_clients, sent_to_engines],
+        "Keeps a session on one backend, as in vllm-router";
+    SMG_ROUTING_KEY = "x-smg-routing-key", [read_from_clients, sent_to_engines],
+        "SMG's name for `x-session-id`";
+    RANK = "x-data-parallel-rank", [sent_to_engines],
+        "The data-parallel rank that the request was placed on";
+    BACKEND = "x-kvgate-backend", [written_on_replies],
+        "The backend that answered";
+    CONTEXT_LEFT = "x-kvgate-context-left", [written_on_replies],
+        "The backend's context length less the prompt, in tokens";
+    MAX_TOKENS = "x-kvgate-max-tokens", [written_on_replies],
+        "The output limit that `--fit-max-tokens` gave the request";
+    BUFFERING = "x-accel-buffering", [written_on_replies],
+        "`no` on a stream, so that nginx passes each event on at once";
+}
+
+/// A client's request id is repeated in the reply and in the log only up to this length.
+const MAX_REQUEST_ID_BYTES: usize = 200;
+
+/// A copy with memory of its own. A value that hyper parsed is a slice of the connection's read buffer, and
+/// would keep all of that buffer alive for as long as the request waits or streams.
+pub(crate) fn detached(value: &HeaderValue) -> Option<HeaderValue> {
+    HeaderValue::from_bytes(value.as_bytes()).ok()
+}
+
+/// The client's own request id if it is short and printable, or else a new one.
+pub(crate) fn request_id(headers: &HeaderMap) -> HeaderValue {
+    let is_usable = |id: &&HeaderValue| (1..=MAX_REQUEST_ID_BYTES).contains(&id.len()) && id.to_str().is_ok();
+    headers.get(REQUEST_ID).filter(is_usable).and_then(detached).unwrap_or_else(new_request_id)
+}
+
+fn new_request_id() -> HeaderValue {
+    static RANDOM_FOR_PROCESS: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(0));
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    let id = format!("req_{:016x}{:08x}", *RANDOM_FOR_PROCESS, NEXT.fetch_add(1, Ordering::Relaxed));
+    HeaderValue::try_from(id).expect("hex digits are a valid header")
+}
+
+/// Turns a client's headers into those that a backend should see.
 pub(crate) fn prepare_request(headers: &mut HeaderMap) {
-    remove(headers, |name| {
+    // Without `accept-encoding` the reply is not compressed, so the gateway can count its events.
+    remove_hop_by_hop_and(headers, |name| {
         matches!(name, "host" | "content-length" | "accept-encoding" | "expect")
             || name.starts_with("x-kvgate-")
     });
-    // Copied, since any one of them would keep the connection's read buffer for as long as the request waits.
     for value in headers.values_mut() {
-        if let Ok(copy) = HeaderValue::from_bytes(value.as_bytes()) {
+        if let Some(copy) = detached(value) {
             *value = copy;
         }
     }
 }
 
+/// Turns a backend's headers into those that the client should see.
 pub(crate) fn prepare_reply(headers: &mut HeaderMap, backend: &HeaderValue) {
-    // The server in front adds its own date and name.
-    remove(headers, |name| matches!(name, "date" | "server"));
+    // The gateway's own server, hyper or an ASGI one, adds its date and name.
+    remove_hop_by_hop_and(headers, |name| matches!(name, "date" | "server"));
     headers.insert(BACKEND, backend.clone());
     if is_event_stream(headers) {
         headers.insert(BUFFERING, HeaderValue::from_static("no"));
@@ -61,7 +117,7 @@ pub(crate) fn is_event_stream(headers: &HeaderMap) -> bool {
 }
 
 /// Removes the headers that belong to one connection, and those that `also` picks.
-fn remove(headers: &mut HeaderMap, also: impl Fn(&str) -> bool) {
+fn remove_hop_by_hop_and(headers: &mut HeaderMap, also: impl Fn(&str) -> bool) {
     let listed = headers.get(CONNECTION).and_then(|value| value.to_str().ok()).unwrap_or("");
     let unwanted = |name: &str| {
         matches!(name, "connection" | "keep-alive" | "te" | "trailer" | "transfer-encoding" | "upgrade")

@@ -32,8 +32,11 @@ mod watch;
 mod watchdog;
 
 pub use bridge::{Bridge, Delivery, Exchange, Flow};
+pub use endpoint::{ProxiedRoute, proxied_routes};
+pub use error::{ErrorRow, error_codes};
 pub use front::Front;
 pub use gateway::{Gateway, Runner};
+pub use headers::{HeaderRow, header_table};
 pub use reply::ReplyBody;
 pub use rules::GatewayConfig;
 pub use stats::GatewaySnapshot;

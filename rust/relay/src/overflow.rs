@@ -57,7 +57,7 @@ impl Overflow {
     }
 
     pub fn error(&self) -> Error {
-        Error::overflow(self.prompt.1, self.output, self.context, self.room())
+        Error::context_overflow(self.prompt.1, self.output, self.context, self.room())
     }
 
     /// Tells the scheduler that the request now has this output limit.

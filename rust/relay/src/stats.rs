@@ -6,9 +6,10 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use kvgate_core::Snapshot;
 use serde::Serialize;
+use strum::VariantArray;
 
 use crate::access::RESULTS;
-use crate::error::CODES;
+use crate::error::ErrorCode;
 use crate::gateway::Gateway;
 use crate::histogram::{Distribution, Histogram};
 
@@ -34,7 +35,7 @@ pub(crate) struct BackendStats {
 
 #[derive(Default)]
 pub(crate) struct Stats {
-    refusals: [AtomicU64; CODES.len()],
+    refusals: [AtomicU64; ErrorCode::VARIANTS.len()],
     pub queue_wait: [Histogram; CLASSES.len()],
     pub retries: AtomicU64,
     pub retries_denied: AtomicU64,
@@ -43,10 +44,8 @@ pub(crate) struct Stats {
 }
 
 impl Stats {
-    pub fn count_refusal(&self, code: &str) {
-        if let Some(at) = CODES.iter().position(|&known| known == code) {
-            self.refusals[at].fetch_add(1, Relaxed);
-        }
+    pub fn count_refusal(&self, code: ErrorCode) {
+        self.refusals[code as usize].fetch_add(1, Relaxed);
     }
 }
 
@@ -90,7 +89,10 @@ impl Gateway {
                 .values()
                 .map(|t| (t.name.clone(), read(&RESULTS, &*t.results)))
                 .collect(),
-            refusals: read(&CODES, &stats.refusals),
+            refusals: read(
+                &ErrorCode::VARIANTS.iter().map(<&str>::from).collect::<Vec<_>>(),
+                &stats.refusals,
+            ),
             ttft: times(|backend| &backend.ttft),
             token_gap: times(|backend| &backend.token_gap),
             duration: times(|backend| &backend.duration),

@@ -38,7 +38,7 @@ pub(crate) async fn read<'a>(
 ) -> Result<(Bytes, Held<'a>), Error> {
     let limit = config.max_body_size;
     if announced.is_some_and(|length| length > limit) {
-        return Err(Error::too_large(limit));
+        return Err(Error::body_too_large(limit));
     }
     // Beside a full queue there is room for as much again, so that others can still get in and displace it.
     let most = 2 * config.scheduler.queue_bytes.max(limit);
@@ -51,10 +51,10 @@ pub(crate) async fn read<'a>(
         let Ok(chunk) = frame.map_err(|_| Error::broken_upload())?.into_data() else { continue };
         held.bytes += chunk.len();
         if total.fetch_add(chunk.len(), Relaxed) + chunk.len() > most {
-            return Err(Error::bodies_full(most));
+            return Err(Error::body_memory_full(most));
         }
         if held.bytes > limit {
-            return Err(Error::too_large(limit));
+            return Err(Error::body_too_large(limit));
         }
         if whole.is_empty() {
             whole.reserve(announced.unwrap_or(0).min(TRUSTED_LENGTH));
