@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 
 import psutil
 from kvgate._core import replay_http
+from kvgate._core_types.simulation import HttpEndpoint, ReplayConfig
 from kvgate._support.process import raise_file_limit
 from kvgate._support.simulation import simulated_fleet
 from redis import Redis
@@ -26,21 +26,30 @@ def fronted(stack: contextlib.ExitStack, urls: list[str], gateways: int, flags: 
     return stack.enter_context(nginx([server.url for server in servers], at_random=True)).url
 
 
-def on_time(replay: dict[str, Any], gateways: int, has_target: bool) -> str:
+def on_time(replay: ReplayConfig, gateways: int, has_target: bool) -> str:
     with contextlib.ExitStack() as stack:
         urls, flags = stack.enter_context(simulated_fleet(replay)), ["--ttft-target", "1"] * has_target
         if gateways > 1:
             stack.enter_context(store(port := free_port()))
             flags += ["--state-url", f"redis://127.0.0.1:{port}"]
-        target = {"url": fronted(stack, urls, gateways, flags), "replica_urls": urls, "straggler_timeout": 30}
-        overall = json.loads(replay_http(json.dumps(replay), json.dumps(target)))["overall"]
+        endpoint: HttpEndpoint = {
+            "url": fronted(stack, urls, gateways, flags),
+            "replica_urls": urls,
+            "straggler_timeout": 30,
+        }
+        overall = replay_http(replay, endpoint)["overall"]
     print(replay["workload"], replay["rate"], gateways, overall["on_time"], flush=True)
     return f"{overall['on_time']:.1%} ({overall['preemptions']})"
 
 
 def store_load(gateways: int, ranks: int) -> list[str]:
     """Under 40 requests a second, which keep every gateway at its busy pace."""
-    replay = {"workload": "documents", "rate": 40, "duration": 6, "fleet": [{"ranks": ranks // 4}] * 4}
+    replay: ReplayConfig = {
+        "workload": "documents",
+        "rate": 40,
+        "duration": 6,
+        "fleet": [{"ranks": ranks // 4}] * 4,
+    }
     with contextlib.ExitStack() as stack:
         process = psutil.Process(stack.enter_context(store(port := free_port())).pid)
         flags, redis = ["--state-url", f"redis://127.0.0.1:{port}"], stack.enter_context(Redis(port=port))
@@ -52,7 +61,7 @@ def store_load(gateways: int, ranks: int) -> list[str]:
             return [time.monotonic(), info["cmdstat_evalsha"]["calls"], traffic, sum(process.cpu_times()[:2])]
 
         before = read()
-        replay_http(json.dumps(replay), json.dumps({"url": url}))
+        replay_http(replay, {"url": url})
         seconds, calls, traffic, cpu = (after - was for after, was in zip(read(), before, strict=True))
     return [
         f"{gateways}, {ranks}",

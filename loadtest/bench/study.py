@@ -4,22 +4,21 @@
 """
 
 import argparse
-import json
 import statistics
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from kvgate._core import replay_virtual
+from kvgate._core_types.config import SchedulerConfig
+from kvgate._core_types.simulation import ReplayConfig, Report, SimConfig
 from matplotlib.figure import Figure
 
-from loadtest.bench.workloads import KNEES, markdown, workloads
+from loadtest.bench.workloads import KNEES, markdown, measured, workloads
 
-Report = dict[str, Any]
-TARGET = {"ttft_targets": {"default": 1}}
-ROUND_ROBIN = {"policy": "round_robin", "admission": "off"}
+TARGET: SchedulerConfig = {"ttft_targets": {"default": 1}}
+ROUND_ROBIN: SchedulerConfig = {"policy": "round_robin", "admission": "off"}
 
-HARMLESS: dict[str, dict[str, Any]] = {
+HARMLESS: dict[str, ReplayConfig] = {
     "Reasoning, outputs of 2,000 to 30,000": {"workload": "reasoning"},
     "The same, not streamed": {"workload": "reasoning", "stream": False},
     "Reasoning limits, short outputs": {"workload": "reasoning-short"},
@@ -43,11 +42,11 @@ HARMLESS: dict[str, dict[str, Any]] = {
 
 
 def on_time(report: Report) -> float:
-    return 100 * float(report["overall"]["on_time"])
+    return 100 * measured(report["overall"]["on_time"])
 
 
 #: Each mechanism, on traffic that it is there for: the traffic, the settings, what is measured and how.
-ABLATIONS: dict[str, tuple[dict[str, Any], dict[str, Any], str, Callable[[Report], float]]] = {
+ABLATIONS: dict[str, tuple[ReplayConfig, SchedulerConfig, str, Callable[[Report], float]]] = {
     "learned_lengths": ({"workload": "pools", "rate": 23.8}, {}, "% on time", on_time),
     "learned_speeds": (
         {"workload": "unique", "rate": 14, "speeds": [1 / 3, 3, 1, 1]},
@@ -56,10 +55,10 @@ ABLATIONS: dict[str, tuple[dict[str, Any], dict[str, Any], str, Callable[[Report
         on_time,
     ),
     "backlog_gate": (
-        {"workload": "tenants", "fleet": [{"kv_tokens": 1_000_000}] * 4},
+        {"workload": "tenants", "fleet": [SimConfig(kv_tokens=1_000_000)] * 4},
         {},
         "the light tenant's TTFT p99 in s, huge pools",
-        lambda r: r["by_tenant"]["light"]["ttft"]["p99"],
+        lambda r: measured(r["by_tenant"]["light"]["ttft"])["p99"],
     ),
     "pacing": ({"workload": "unique", "rate": 30}, TARGET, "% on time", on_time),
     "cheap_first": ({"workload": "agents", "rate": 80}, TARGET, "% on time", on_time),
@@ -68,21 +67,21 @@ ABLATIONS: dict[str, tuple[dict[str, Any], dict[str, Any], str, Callable[[Report
         {"workload": "pools", "rate": 32},
         {},
         "longest TTFT in s",
-        lambda r: r["overall"]["ttft"]["max"],
+        lambda r: measured(r["overall"]["ttft"])["max"],
     ),
     "wait_for_warm": ({"workload": "documents", "rate": 116}, {}, "% on time", on_time),
     "spread_popular": (
-        {"workload": "agents", "rate": 30, "fleet": [{"kv_tokens": 400_000}] * 8},
+        {"workload": "agents", "rate": 30, "fleet": [SimConfig(kv_tokens=400_000)] * 8},
         {},
         "median token gap in ms, 8 large pools",
-        lambda r: 1e3 * r["overall"]["token_gap"]["p50"],
+        lambda r: 1e3 * measured(r["overall"]["token_gap"])["p50"],
     ),
     "adapter_affinity": ({"workload": "lora", "rate": 25}, {}, "% on time", on_time),
     "fairness": (
         {"workload": "tenants"},
         {},
         "% of the light tenant on time",
-        lambda r: 100 * r["by_tenant"]["light"]["on_time"],
+        lambda r: 100 * measured(r["by_tenant"]["light"]["on_time"]),
     ),
     "engine_feedback": (
         {"workload": "pools", "rate": 19, "bypass_every": 8},
@@ -93,14 +92,9 @@ ABLATIONS: dict[str, tuple[dict[str, Any], dict[str, Any], str, Callable[[Report
 }
 
 
-def run(replay: dict[str, Any], settings: dict[str, Any]) -> Report:
-    report: Report = json.loads(replay_virtual(json.dumps(replay), json.dumps(settings)))
-    return report
-
-
 def harm_table() -> str:
-    def compare(replay: dict[str, Any]) -> str:
-        ours, theirs = (run(replay, settings) for settings in ({}, ROUND_ROBIN))
+    def compare(replay: ReplayConfig) -> str:
+        ours, theirs = replay_virtual(replay, {}), replay_virtual(replay, ROUND_ROBIN)
         # With the same requests completed, tokens a second go by the time taken, for embeddings too.
         lost = theirs["overall"]["completed"] - ours["overall"]["completed"]
         return f"{lost} fewer completed" if lost > 0 else f"{theirs['elapsed'] / ours['elapsed']:.1%}"
@@ -117,7 +111,8 @@ def ablation_table() -> str:
     for mechanism, (replay, settings, what, measure) in ABLATIONS.items():
         figures = [
             statistics.mean(
-                measure(run(replay | {"seed": seed}, settings | {"without": off})) for seed in range(3)
+                measure(replay_virtual(replay | {"seed": seed}, settings | {"without": off}))
+                for seed in range(3)
             )
             for off in ([], [mechanism])
         ]
@@ -127,9 +122,9 @@ def ablation_table() -> str:
     return markdown(["Mechanism", "Traffic", "Measure", "With", "Without"], lines)
 
 
-def plot_curves(replays: dict[str, dict[str, Any]], path: Path) -> None:
+def plot_curves(replays: dict[str, ReplayConfig], path: Path) -> None:
     figure, loads = Figure(figsize=(11, 2.9), layout="constrained"), [0.3, 0.6, 0.8, 1, 1.25, 1.5, 1.75, 2]
-    gateways: dict[str, dict[str, Any]] = {
+    gateways: dict[str, SchedulerConfig] = {
         "kvgate, 1 s target": TARGET,
         "kvgate, no flags": {},
         "prefix routing, no admission": {"admission": "off"},
@@ -140,7 +135,10 @@ def plot_curves(replays: dict[str, dict[str, Any]], path: Path) -> None:
         for label, settings in (gateways | {"round robin": ROUND_ROBIN}).items():
             rates = [KNEES[name] * load for load in loads]
             axes.plot(
-                rates, [on_time(run(replay | {"rate": r}, settings)) for r in rates], marker=".", label=label
+                rates,
+                [on_time(replay_virtual(replay | {"rate": r}, settings)) for r in rates],
+                marker=".",
+                label=label,
             )
         axes.axvline(KNEES[name], color="#999999", linestyle=":", label="the best peer's knee")
         axes.set(title=name, xlabel="requests/s")

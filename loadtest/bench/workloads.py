@@ -1,7 +1,11 @@
 """The four workloads on which schedulers are compared."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
+
+from kvgate._core_types.simulation import ReplayConfig
+
+Figure = TypeVar("Figure")
 
 #: Requests a second at which the search for each knee starts.
 GUESSED_KNEES = {"pools": 19.0, "documents": 100.0, "agents": 60.0, "mooncake": 23.0}
@@ -16,14 +20,19 @@ OVERLOADS = {
 }
 
 
-def workloads(trace: str | None) -> dict[str, dict[str, Any]]:
-    replays: dict[str, dict[str, Any]] = {
-        name: {"workload": name} for name in ("pools", "documents", "agents")
-    }
+def workloads(trace: str | None) -> dict[str, ReplayConfig]:
+    replays: dict[str, ReplayConfig] = {name: {"workload": name} for name in ("pools", "documents", "agents")}
     if trace:
-        scaled = {"input_scale": 0.125, "output_scale": 0.25, "duration": 30}
-        replays["mooncake"] = {"workload": "mooncake", "trace": trace} | scaled
+        scaled: ReplayConfig = {"input_scale": 0.125, "output_scale": 0.25, "duration": 30}
+        replays["mooncake"] = {"workload": "mooncake", "trace": trace, **scaled}
     return replays
+
+
+def measured(figure: Figure | None) -> Figure:
+    """A figure of a report that a benchmark cannot do without."""
+    if figure is None:
+        raise ValueError("the replay did not measure this figure: no request of that kind was counted")
+    return figure
 
 
 def markdown(heads: Sequence[str], lines: Sequence[Sequence[str]]) -> str:

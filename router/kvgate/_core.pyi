@@ -1,108 +1,138 @@
-"""The Rust side. Private: structured arguments and results are JSON text, in the shapes that the Rust
-types named below declare. Invalid ones raise `ValueError`; a port that cannot be bound raises `OSError`.
+"""The Rust extension module, built from `rust/python`. It is private.
+
+An invalid argument raises `ValueError`, and a port that cannot be bound raises `OSError`.
 """
 
 from collections.abc import Iterable
+from typing import Self, final
 
+from kvgate._core_types.config import BackendConfig, EngineLoad, GatewayConfig, SchedulerConfig
+from kvgate._core_types.simulation import HttpEndpoint, ReplayConfig, Report, SimConfig
+from kvgate._core_types.state import ExchangeArguments, GatewaySnapshot
+
+__all__ = [
+    "Bridge",
+    "Call",
+    "Gateway",
+    "Listener",
+    "SimServer",
+    "replay_fleet",
+    "replay_http",
+    "replay_virtual",
+    "sim_defaults",
+]
+
+@final
 class Gateway:
-    """The scheduler and the relay, on a thread of their own that never takes the GIL."""
+    """The scheduler and the relay. They run on a thread of their own, which never takes the GIL.
 
-    def __init__(self, config: str) -> None:
-        """`config` is a `GatewayConfig`."""
+    A `name` is a backend's, as given to `set_backends`. One that the gateway does not have is ignored.
+    """
 
-    def reconfigure(self, config: str) -> None:
-        """Replaces the settings, or none of them if it raises."""
+    def __new__(cls, config: GatewayConfig) -> Self: ...
+    def reconfigure(self, config: GatewayConfig) -> None:
+        """Replaces all the settings, or none of them if it raises."""
 
-    def refuse_new(self) -> None:
-        """Answers 503 to new requests from here on."""
+    def refuse_new_requests(self) -> None:
+        """From now on, answers 503 to new requests. Open ones continue."""
 
-    def open_requests(self) -> int: ...
-    def silence(self, name: str) -> float | None:
-        """Seconds since the backend was last seen to generate, for any client."""
+    def open_requests(self) -> int:
+        """The requests that are being read, queued or answered."""
 
-    def configure(self, backends: str) -> None:
-        """Makes this list of `BackendConfig` the fleet. One that stays, by name, keeps its ledger."""
+    def set_backends(self, backends: list[BackendConfig]) -> None:
+        """Replaces all the backends, or none if it raises. One whose name stays keeps its ledger."""
 
-    def set_healthy(self, name: str, healthy: bool) -> None: ...
-    def restarted(self, name: str) -> None:
-        """The backend has lost its cache."""
+    def set_healthy(self, name: str, healthy: bool) -> None:
+        """Puts a backend in or out of service, according to its probes and drains."""
 
-    def report(self, name: str, load: str) -> None:
-        """`load` is an `EngineLoad`: what the engine says of itself."""
+    def silent_seconds(self, name: str) -> float | None:
+        """The time since the backend was last seen to generate a token, for any client."""
+
+    def report_restart(self, name: str) -> None:
+        """Says that the backend has lost its prefix cache."""
+
+    def report_load(self, name: str, load: EngineLoad) -> None:
+        """Passes on one scrape of the backend's metrics."""
 
     def calibrate(self, body: bytes, chat: bool, tokens: int) -> None:
-        """Learns that the prompt of this request is `tokens` long."""
+        """Teaches the token estimator that the prompt in this request body is `tokens` long."""
 
     def share_as(self, name: str) -> None:
-        """From here on the budgets are shared. `name` is this gateway's, and no other's ever."""
+        """Starts to share the budgets with siblings. No other gateway may ever use the same `name`."""
 
-    def outgoing(self) -> tuple[str, str, str, float]:
-        """The asks, uses and events of an `Outgoing`, and the seconds until the next is due."""
+    def begin_exchange(self) -> ExchangeArguments:
+        """What to send to the state store. Raises `ValueError` before `share_as`."""
 
-    def incoming(self, answer: bytes) -> None:
-        """`answer` is the store's `Incoming`."""
+    def finish_exchange(self, reply: bytes) -> None:
+        """Takes the JSON text that the store's script returned."""
 
-    def snapshot(self) -> str:
-        """A `GatewaySnapshot`."""
+    def snapshot(self) -> GatewaySnapshot:
+        """The present state and all the counters."""
 
     def close(self) -> None:
-        """Ends every request, and the thread."""
+        """Ends every request, and then the thread."""
 
-class Front:
-    """Serves the gateway on a port, and passes the other routes to `app_port` on loopback."""
+@final
+class Listener:
+    """Serves the gateway on a port. Routes that it does not proxy go to `app_port` on loopback."""
 
+    def __new__(cls, gateway: Gateway, host: str, port: int, app_port: int) -> Self: ...
     @property
     def port(self) -> int: ...
-    def __init__(self, gateway: Gateway, host: str, port: int, app_port: int) -> None: ...
     def close(self) -> None:
-        """Stops accepting, and closes each connection once its reply has ended."""
+        """Stops accepting connections, and closes each open one when its reply has ended."""
 
-    def open(self) -> int:
+    def open_connections(self) -> int:
         """Reaches 0 once `close` has had its full effect."""
 
+@final
 class Bridge:
-    """Offers the gateway's handler to one event loop."""
+    """Lets one event loop hand requests to the gateway, for use under an ASGI server."""
 
-    def __init__(self, gateway: Gateway) -> None: ...
+    def __new__(cls, gateway: Gateway) -> Self: ...
     def fileno(self) -> int:
-        """Readable when `ready` has something."""
+        """A descriptor that becomes readable when `ready` has something to return."""
 
     def ready(self) -> list[int]:
-        """The ids of the exchanges that have something new to `take`."""
+        """The ids of the calls that have something new to `take`."""
 
-    def start(self, id: int, method: str, target: bytes, headers: Iterable[Iterable[bytes]]) -> Exchange: ...
+    def start(self, id: int, method: str, target: bytes, headers: Iterable[Iterable[bytes]]) -> Call:
+        """Begins a call. `target` is the path with its query, and `id` is the caller's to choose."""
 
-class Exchange:
-    """One request and its reply."""
+@final
+class Call:
+    """One client request and its reply, over a `Bridge`."""
 
     def push(self, chunk: bytes, more: bool) -> None:
         """Adds to the request's body."""
 
     def take(self) -> tuple[tuple[int, list[tuple[bytes, bytes]]] | None, bytes, bool, bool]:
-        """What has come since the last call: status and headers, body, whether it is done, or was cut."""
+        """What has arrived since the last `take`: (status and headers, body, is complete, was cut).
+
+        It is a tuple because it is built for every streamed event.
+        """
 
     def close(self) -> None:
-        """Withdraws the request, if it has not ended. The last `take` is then a cut."""
+        """Withdraws the request, if it has not ended. The last `take` then reports a cut."""
 
+@final
 class SimServer:
     """A simulated replica, on a thread of its own."""
 
+    def __new__(cls, config: SimConfig, host: str, port: int) -> Self: ...
     @property
     def port(self) -> int: ...
-    def __init__(self, config: str, host: str, port: int) -> None:
-        """`config` is a `SimConfig`."""
-
     def close(self) -> None:
         """Closes the port and cuts every connection, as a crash would."""
 
-def sim_defaults() -> str:
-    """The default `SimConfig`."""
+def sim_defaults() -> SimConfig:
+    """Every setting of a simulated replica, at its default."""
 
-def replay_fleet(config: str) -> str:
-    """The list of `SimConfig` that a `ReplayConfig` is meant for."""
+def replay_fleet(config: ReplayConfig) -> list[SimConfig]:
+    """The simulated replicas that a replay is meant for."""
 
-def replay_virtual(config: str, scheduler: str) -> str:
-    """Plays a `ReplayConfig` through a scheduler with this `Config`, and returns a `Report`."""
+def replay_virtual(config: ReplayConfig, scheduler: SchedulerConfig) -> Report:
+    """Plays a replay through the scheduler and simulated replicas, on a virtual clock."""
 
-def replay_http(config: str, target: str) -> str:
-    """Sends a `ReplayConfig` to an `HttpTarget` in real time, and returns a `Report`."""
+def replay_http(config: ReplayConfig, endpoint: HttpEndpoint) -> Report:
+    """Sends a replay's requests to a URL, in real time."""

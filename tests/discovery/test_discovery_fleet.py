@@ -67,7 +67,7 @@ async def slow(engine):
 
 
 def serving(fleet):
-    return {backend["url"] for backend in fleet.state()["backends"] if backend["healthy"]}
+    return {backend.polled["url"] for backend in fleet.state().backends if backend.healthy}
 
 
 async def begun(change):

@@ -1,7 +1,6 @@
 """A gateway that takes its replicas from a mock API server."""
 
 import asyncio
-import json
 import ssl
 
 import kvgate
@@ -19,7 +18,7 @@ def pod(stack, api):
     """Starts a replica, and gives its URL and a function that lists it. Loopback tells them apart by port."""
 
     def start():
-        server = SimServer(json.dumps({"model": "m", "step_ms": 2, "prefill_us": 2}), "127.0.0.1", 0)
+        server = SimServer({"model": "m", "step_ms": 2, "prefill_us": 2}, "127.0.0.1", 0)
         stack.callback(server.close)
 
         def show(name, **conditions):

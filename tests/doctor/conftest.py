@@ -63,7 +63,7 @@ def sim():
 
         def start(**config):
             quick = {"max_model_len": 2048, "step_ms": 1, "prefill_us": 0, "context_us": 0}
-            server = SimServer(json.dumps(quick | config), "127.0.0.1", 0)
+            server = SimServer(quick | config, "127.0.0.1", 0)
             stack.callback(server.close)
             return f"http://127.0.0.1:{server.port}"
 

@@ -1,6 +1,5 @@
 import asyncio
 import contextlib
-import json
 import subprocess
 
 import kvgate
@@ -35,7 +34,7 @@ def engine(stack):
 @pytest.fixture
 def sim(stack):
     def start(**config):
-        server = SimServer(json.dumps({"model": "m", "step_ms": 1, "prefill_us": 2} | config), "127.0.0.1", 0)
+        server = SimServer({"model": "m", "step_ms": 1, "prefill_us": 2} | config, "127.0.0.1", 0)
         stack.callback(server.close)
         return f"http://127.0.0.1:{server.port}"
 

@@ -4,7 +4,8 @@ import itertools
 import re
 from collections import defaultdict
 
-from kvgate._web.metrics import StateCollector
+from kvgate._control.state import FleetState
+from kvgate._web.metrics import METRICS
 
 from tests.monitoring.deployed import (
     ALERTS,
@@ -26,25 +27,14 @@ SEEN_BY_ALL = re.compile(
 )
 
 
-class Anything(int):
-    """A state in which every figure is known, to any depth of labels."""
-
-    def get(self, _):
-        return self
-
-    def items(self):
-        return [("label", self)]
-
-    def __getitem__(self, field):
-        return {"backends": [self], "buckets": [], "name": "label"}.get(field, self)
-
-
 def exported():
     """Each metric's name as a query spells it, with its type and labels."""
-    return {
-        family.name + "_total" * (family.type == "counter"): (family.type, list(family.samples[-1].labels))
-        for family in StateCollector(Anything()).collect()
-    }
+    nothing = FleetState(defaultdict(dict), [], {}, False)
+    found = {}
+    for metric in METRICS:
+        family = metric.collect(nothing)
+        found[family.name + "_total" * (family.type == "counter")] = (family.type, list(metric.labels))
+    return found
 
 
 def rows(heading):

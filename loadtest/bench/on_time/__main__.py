@@ -10,16 +10,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from kvgate._core_types.simulation import ReplayConfig
 from kvgate._support.process import raise_file_limit
 
 from loadtest.bench.on_time.peer_search import best_limits, knee
 from loadtest.bench.on_time.trial import Journal, Trial
-from loadtest.bench.workloads import GUESSED_KNEES, OVERLOADS, markdown, workloads
+from loadtest.bench.workloads import GUESSED_KNEES, OVERLOADS, markdown, measured, workloads
 from loadtest.harness.gateways import PEERS
 
 TARGET = ("--ttft-target", "1")
 #: What changes, and by how much the rate changes with it.
-VARIANTS: dict[str, tuple[dict[str, Any], float]] = {
+VARIANTS: dict[str, tuple[ReplayConfig, float]] = {
     "Another seed": ({"seed": 1}, 1),
     "Replicas 3x slower": ({"speeds": [1 / 3] * 4}, 1 / 4),
     "Replicas 3x faster": ({"speeds": [3] * 4, "duration": 15}, 3),
@@ -34,7 +35,7 @@ _TOO_HEAVY = [("Replicas 3x faster", "documents"), ("Replicas 3x faster", "moonc
 Row = dict[str, Any]
 
 
-def plan(search: Journal, name: str, replay: dict[str, Any]) -> list[Row]:
+def plan(search: Journal, name: str, replay: ReplayConfig) -> list[Row]:
     at_knee, rows = knee(search, replay, GUESSED_KNEES[name]), []
     for load, has_target in [(1.0, False), *OVERLOADS[name]]:
         loaded = replay | {"rate": round(at_knee * load, 1)}
@@ -63,7 +64,7 @@ def main_table(rows: list[Row], journal: Journal) -> str:
     for row in rows:
         reports = {name: journal.report(trial) for name, trial in row["trials"].items()}
         share = {name: f"{report['overall']['on_time']:.0%}" for name, report in reports.items()}
-        best = max(PEERS, key=lambda peer: reports[peer]["overall"]["on_time"])
+        best = max(PEERS, key=lambda peer: measured(reports[peer]["overall"]["on_time"]))
         limited = row["trials"].get("limited")
         sizes = [
             f"{size['on_time']:.0%}" for size in reports["kvgate"]["by_prompt_size"] if size["sent"] >= 20

@@ -1,6 +1,6 @@
 """Finds the peers' knee on a workload, and the request cap or rate limit that serves a peer best."""
 
-from typing import Any
+from kvgate._core_types.simulation import ReplayConfig
 
 from loadtest.bench.on_time.trial import Journal, Trial
 from loadtest.harness.gateways import PEERS
@@ -9,7 +9,7 @@ _KNEE_STEP = 1.05
 _CAPS = [8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256]
 
 
-def knee(journal: Journal, replay: dict[str, Any], guess: float) -> float:
+def knee(journal: Journal, replay: ReplayConfig, guess: float) -> float:
     """The highest rate, in steps of 5%, at which some peer on its defaults keeps 90% on time."""
 
     def rate(step: int) -> float:
@@ -23,7 +23,7 @@ def knee(journal: Journal, replay: dict[str, Any], guess: float) -> float:
     return rate(next(step for step in range(-1, -40, -1) if holds(step)))
 
 
-def best_limits(journal: Journal, peer: str, replay: dict[str, Any], knee: float) -> Trial:
+def best_limits(journal: Journal, peer: str, replay: ReplayConfig, knee: float) -> Trial:
     """Climbs to the best cap on concurrent requests, and then tries a short queue and rate limits."""
 
     def limited(cap: int, rate: float | None = None, queue: int = 0) -> Trial:

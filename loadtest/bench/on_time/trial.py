@@ -4,29 +4,27 @@ import json
 import threading
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from kvgate._core import replay_http
+from kvgate._core_types.simulation import HttpEndpoint, ReplayConfig, Report
 from kvgate._support.simulation import simulated_fleet
 
+from loadtest.bench.workloads import measured
 from loadtest.harness.gateways import gateway
-
-Report = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Trial:
     gateway: str
-    replay: dict[str, Any]
+    replay: ReplayConfig
     flags: tuple[str, ...] = ()
 
     def run(self) -> Report:
         with simulated_fleet(self.replay) as urls, gateway(self.gateway, urls, self.flags) as server:
-            target = {"url": server.url, "model": "sim-model", "replica_urls": urls}
+            endpoint: HttpEndpoint = {"url": server.url, "model": "sim-model", "replica_urls": urls}
             # By then a request is late, unless its output is one in thousands.
-            target |= {"straggler_timeout": 30, "simulated": True}  # type: ignore[dict-item]
-            report: Report = json.loads(replay_http(json.dumps(self.replay), json.dumps(target)))
-        return report
+            endpoint |= {"straggler_timeout": 30, "simulated": True}
+            return replay_http(self.replay, endpoint)
 
 
 class Journal:
@@ -51,4 +49,4 @@ class Journal:
         return self._reports[key]
 
     def on_time(self, trial: Trial) -> float:
-        return float(self.report(trial)["overall"]["on_time"])
+        return measured(self.report(trial)["overall"]["on_time"])

@@ -2,19 +2,19 @@
 
 import argparse
 import asyncio
-import json
 from typing import Any
 
 import uvloop
 
 from kvgate._config.settings import Backend, Settings
 from kvgate._core import replay_http
+from kvgate._core_types.simulation import HttpEndpoint, ReplayConfig, Summary
 from kvgate._support.process import address, raise_file_limit
 from kvgate._support.simulation import simulated_fleet, summary_table
 from kvgate._support.tables import console
 from kvgate._web.server import running
 
-_REPLAY = {"workload": "documents", "rate": 40, "duration": 12}
+_REPLAY: ReplayConfig = {"workload": "documents", "rate": 40, "duration": 12}
 _GATEWAYS: dict[str, dict[str, Any]] = {
     "round robin": {"policy": "round_robin", "admission": "off"},
     "kvgate": {},
@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
     )
     raise_file_limit()
 
-    async def both() -> list[dict[str, Any]]:
+    async def both() -> list[Summary]:
         return await asyncio.gather(*map(_drive, _GATEWAYS.values()))
 
     with out.status("Sending requests..."):
@@ -46,16 +46,15 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-async def _drive(choices: dict[str, Any]) -> dict[str, Any]:
+async def _drive(choices: dict[str, Any]) -> Summary:
     with simulated_fleet(_REPLAY) as urls:
         # Constructed, so that no KVGATE_* variable meant for a real gateway is read.
         settings = Settings.model_construct(backends=[Backend(url=url) for url in urls], port=0, **choices)
         async with running(settings) as (_, front):
-            target = {
+            endpoint: HttpEndpoint = {
                 "url": address(settings.host, front.port),
                 "replica_urls": urls,
                 "straggler_timeout": 30,
             }
-            report = await asyncio.to_thread(replay_http, json.dumps(_REPLAY), json.dumps(target))
-    summary: dict[str, Any] = json.loads(report)["overall"]
-    return summary
+            report = await asyncio.to_thread(replay_http, _REPLAY, endpoint)
+    return report["overall"]

@@ -4,11 +4,11 @@ import argparse
 import json
 import math
 import time
-from typing import Any
 
 from kvgate._config.flags import add_settings, given_settings, load_settings
 from kvgate._control.gateway_config import scheduler_config
 from kvgate._core import replay_fleet, replay_http, replay_virtual
+from kvgate._core_types.simulation import HttpEndpoint, ReplayConfig, Report
 from kvgate._support.errors import UserError
 from kvgate._support.process import raise_file_limit
 from kvgate._support.simulation import summary_table
@@ -66,23 +66,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    names = (
-        "workload",
-        "trace",
-        "rate",
-        "duration",
-        "seed",
-        "stream",
-        "input_scale",
-        "output_scale",
-        "engine",
-    )
-    replay = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
-    if args.trace is not None:
-        replay["workload"] = "mooncake"
+    replay = _replay_config(args)
     started = time.monotonic()
     try:
-        report = json.loads(_over_http(args, replay) if args.url else _on_virtual_clock(args, replay))
+        report = _over_http(args, replay) if args.url else _on_virtual_clock(args, replay)
     except ValueError as error:
         raise UserError(str(error)) from None
     if args.json:
@@ -90,6 +77,24 @@ def run(args: argparse.Namespace) -> int:
     else:
         _show(report, args.url, time.monotonic() - started)
     return 0
+
+
+def _replay_config(args: argparse.Namespace) -> ReplayConfig:
+    replay: ReplayConfig = {
+        "trace": args.trace,
+        "rate": args.rate,
+        "duration": args.duration,
+        "stream": args.stream,
+        "engine": args.engine,
+    }
+    if args.trace is not None:
+        replay["workload"] = "mooncake"
+    elif args.workload is not None:
+        replay["workload"] = args.workload
+    for name in ("seed", "input_scale", "output_scale"):
+        if getattr(args, name) is not None:
+            replay[name] = getattr(args, name)
+    return replay
 
 
 def _number(text: str) -> float:
@@ -101,32 +106,32 @@ def _number(text: str) -> float:
 _number.__name__ = "number"
 
 
-def _on_virtual_clock(args: argparse.Namespace, replay: dict[str, Any]) -> str:
+def _on_virtual_clock(args: argparse.Namespace, replay: ReplayConfig) -> Report:
     if args.model or args.key or args.replica_urls:
         raise UserError("--model, --api-key and --replica-urls need --url")
     if args.replica_kv_tokens:
-        usual = json.loads(replay_fleet(json.dumps(replay)))[0]
+        usual = replay_fleet(replay)[0]
         replay["fleet"] = [usual | {"kv_tokens": tokens} for tokens in args.replica_kv_tokens]
     scheduler = scheduler_config(load_settings(given_settings(args)))
-    return replay_virtual(json.dumps(replay | {"speeds": args.speeds}), json.dumps(scheduler))
+    return replay_virtual(replay | {"speeds": args.speeds}, scheduler)
 
 
-def _over_http(args: argparse.Namespace, replay: dict[str, Any]) -> str:
+def _over_http(args: argparse.Namespace, replay: ReplayConfig) -> Report:
     if given_settings(args) or args.engine or args.replica_kv_tokens or args.speeds:
         raise UserError(
             "with --url, the gateway and its replicas keep their own settings; drop the flags for them"
         )
-    target = {
+    endpoint: HttpEndpoint = {
         "url": normalize_url(args.url),
         "model": args.model,
         "api_key": args.key,
         "replica_urls": [normalize_url(url) for url in args.replica_urls],
     }
     raise_file_limit()
-    return replay_http(json.dumps(replay), json.dumps(target))
+    return replay_http(replay, endpoint)
 
 
-def _show(report: dict[str, Any], url: str | None, took: float) -> None:
+def _show(report: Report, url: str | None, took: float) -> None:
     out, overall = console(), report["overall"]
     where = f"sent to {url}" if url else f"on simulated replicas, replayed in {took:.1f} s"
     out.print(f"{report['workload']}, seed {report['seed']}: {report['elapsed']:,.0f} s {where}\n")

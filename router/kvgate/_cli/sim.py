@@ -2,13 +2,14 @@
 
 import argparse
 import contextlib
-import json
 import os
 import signal
 import socket
 import threading
+from typing import cast
 
 from kvgate._core import SimServer, sim_defaults
+from kvgate._core_types.simulation import SimConfig
 from kvgate._support.errors import UserError
 from kvgate._support.process import address, raise_file_limit
 
@@ -36,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     parser.add_argument("--port", type=int, default=8000, help="the port to listen on (default: %(default)s)")
-    defaults = json.loads(sim_defaults())
+    defaults = dict(sim_defaults())
     for name, (kind, text) in _OPTIONS.items():
         default = defaults[name]
         parser.add_argument(
@@ -64,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
     stops = {signal.SIGINT, signal.SIGTERM, _DIED}
     signal.pthread_sigmask(signal.SIG_BLOCK, stops)
     try:
-        server = SimServer(json.dumps(config), args.host, args.port)
+        server = SimServer(cast(SimConfig, config), args.host, args.port)
     except (OSError, OverflowError) as error:
         raise UserError(f"cannot listen on {args.host}:{args.port}: {error}") from None
     except ValueError as error:

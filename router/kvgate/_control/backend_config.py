@@ -8,6 +8,7 @@ from typing import Any
 import certifi
 
 from kvgate._config.settings import Backend, Settings
+from kvgate._core_types.config import BackendConfig, BackendSpec
 from kvgate._engines.facts import Cost, Facts
 from kvgate._engines.parsing import COUNT_LIMIT
 
@@ -51,7 +52,7 @@ def cost_in_force(target: Target, facts: Facts) -> Cost:
     return Cost() if target.kv_tokens else facts.cost
 
 
-def backend_configs(target: Target, facts: Facts, cards: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def backend_configs(target: Target, facts: Facts, cards: list[dict[str, Any]]) -> list[BackendConfig]:
     """The relay's `BackendConfig` for each rank."""
     cost = cost_in_force(target, facts)
     pool = facts.kv_tokens and round(facts.kv_tokens * cost.scale) - facts.reserved_tokens
@@ -62,12 +63,17 @@ def backend_configs(target: Target, facts: Facts, cards: list[dict[str, Any]]) -
         str(alias) for card in cards if isinstance(card.get("aliases"), list) for alias in card["aliases"]
     ]
     max_running = target.max_running or facts.max_running
-    spec = {
+    spec: BackendSpec = {
         "models": [card["id"] for card in cards] + aliases,
         "budget": budget,
         "memory": int(memory * facts.cache_ratio) if memory or not facts.cache_ratio else None,
-        "cost": {"block": min(facts.block, COUNT_LIMIT)}
-        | {term: getattr(cost, term) for term in ("fixed", "windowed", "window", "linear")},
+        "cost": {
+            "block": min(facts.block, COUNT_LIMIT),
+            "fixed": cost.fixed,
+            "windowed": cost.windowed,
+            "window": cost.window,
+            "linear": cost.linear,
+        },
         "cost_is_bound": cost.is_bound,
         "shares_prefixes": facts.shares_prefixes,
         "context": facts.context,
@@ -76,14 +82,15 @@ def backend_configs(target: Target, facts: Facts, cards: list[dict[str, Any]]) -
         "completion_tokens": facts.completion_tokens,
         "abort_lag": facts.abort_lag,
     }
-    common = {
-        "url": target.url,
-        "server_name": target.server_name,
-        "api_key": target.api_key,
-        "roots": target.roots and str(target.roots),
-        "tokenizes": facts.tokenizes,
-    }
     return [
-        common | {"rank": rank if len(facts.ranks) > 1 else None, "spec": spec | {"name": name}}
+        {
+            "url": target.url,
+            "server_name": target.server_name,
+            "rank": rank if len(facts.ranks) > 1 else None,
+            "tokenizes": facts.tokenizes,
+            "api_key": target.api_key,
+            "roots": str(target.roots) if target.roots else None,
+            "spec": spec | {"name": name},
+        }
         for rank, name in rank_names(target.url, facts).items()
     ]

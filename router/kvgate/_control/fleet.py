@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import json
 import logging
 import ssl
 from collections.abc import Iterable
@@ -13,7 +12,7 @@ from kvgate._config.settings import Backend, Settings, client_keys
 from kvgate._control.backend_config import Target
 from kvgate._control.gateway_config import gateway_config
 from kvgate._control.replica import Replica
-from kvgate._control.state import describe_fleet
+from kvgate._control.state import FleetState, backend_states
 from kvgate._core import Gateway
 from kvgate._discovery import Found, follow
 from kvgate._support.errors import UserError
@@ -33,9 +32,10 @@ class Fleet:
         self.settings = settings
         _check_roots(settings)
         try:
-            self.gateway = Gateway(json.dumps(gateway_config(settings)))
+            self.gateway = Gateway(gateway_config(settings))
         except ValueError as error:
             raise UserError(str(error)) from None
+        self.last_reload_failed = False
         self.replicas: dict[str, Replica] = {}
         self._watches: dict[str, asyncio.Task[None]] = {}
         #: By who listed them, and then by URL. A later source outranks an earlier one.
@@ -90,7 +90,7 @@ class Fleet:
             raise UserError("the new settings have no admin key, and turning /admin off needs a restart")
         _check_roots(settings)
         try:
-            self.gateway.reconfigure(json.dumps(gateway_config(settings)))
+            self.gateway.reconfigure(gateway_config(settings))
         except ValueError as error:
             raise UserError(str(error)) from None
         self.settings = settings
@@ -129,9 +129,10 @@ class Fleet:
                 cards.setdefault(card["id"], card)
         return list(cards.values())
 
-    def state(self) -> dict[str, Any]:
-        state = describe_fleet(json.loads(self.gateway.snapshot()), self.replicas.values())
-        return state | {"discovery_up": self._discovery_up}
+    def state(self) -> FleetState:
+        snapshot = self.gateway.snapshot()
+        backends = backend_states(snapshot, self.replicas.values())
+        return FleetState(snapshot, backends, self._discovery_up, self.last_reload_failed)
 
     async def _apply_settings(self) -> None:
         self._listed["settings"] = {backend.url: (backend, None) for backend in self.settings.backends}
@@ -187,9 +188,7 @@ class Fleet:
                 replica.tell_health()
 
     def _configure(self) -> None:
-        self.gateway.configure(
-            json.dumps([c for replica in self.replicas.values() for c in replica.configs()])
-        )
+        self.gateway.set_backends([c for replica in self.replicas.values() for c in replica.configs()])
         for replica in self.replicas.values():
             if replica.draining or replica.problem is not None:
                 replica.tell_health()

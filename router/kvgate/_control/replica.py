@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import json
 import logging
 import ssl
 import time
@@ -16,6 +15,7 @@ import httpx
 from kvgate._control.backend_config import Target, backend_configs, rank_names
 from kvgate._control.calibration import calibrate
 from kvgate._core import Gateway
+from kvgate._core_types.config import BackendConfig, EngineLoad
 from kvgate._engines.client import Client, UnexpectedReply
 from kvgate._engines.detection import detect, list_models
 from kvgate._engines.facts import Facts
@@ -60,7 +60,7 @@ class Replica:
     def names(self) -> dict[int, str]:
         return rank_names(self.target.url, self.facts)
 
-    def configs(self) -> list[dict[str, Any]]:
+    def configs(self) -> list[BackendConfig]:
         return backend_configs(self.target, self.facts, self.cards) if self._has_served else []
 
     def tell_health(self) -> None:
@@ -107,7 +107,7 @@ class Replica:
     def _is_merely_busy(self, error: Exception) -> bool:
         if isinstance(error, httpx.ConnectError) or self.problem is not None:
             return False
-        silences = [self._gateway.silence(name) for name in self.names.values()]
+        silences = [self._gateway.silent_seconds(name) for name in self.names.values()]
         generates = any(silence is not None and silence < 2 * ANSWER_SECONDS for silence in silences)
         self._timeouts = 0 if generates else self._timeouts + 1
         return self._timeouts < TIMEOUTS_TO_FAIL
@@ -194,19 +194,19 @@ class Replica:
             self._started = reading.started
         for rank, name in self.names.items():
             if (load := reading.loads.get(rank)) is not None:
-                report = {
+                report: EngineLoad = {
                     "running": load.running and min(load.running, COUNT_LIMIT),
                     "waiting": load.waiting and min(load.waiting, COUNT_LIMIT),
                     "kv_usage": load.kv_usage and min(load.kv_usage, 1.0),
                     "preemptions": load.preemptions,
                     "generated_tokens": load.generated_tokens,
                 }
-                self._gateway.report(name, json.dumps(report))
+                self._gateway.report_load(name, report)
 
     def _note_restart(self) -> None:
         self._started, self._may_have_changed = None, True
         for name in self.names.values():
-            self._gateway.restarted(name)
+            self._gateway.report_restart(name)
 
     def _fail(self, problem: str) -> None:
         if problem != self.problem:

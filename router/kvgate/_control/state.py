@@ -1,39 +1,77 @@
-"""The gateway's state, for `/admin/backends` and the metrics."""
+"""The gateway's state for `/admin/backends` and the metrics: Rust's snapshot and what the polls found."""
 
 from collections.abc import Iterable
-from typing import Any
+from dataclasses import dataclass
+from typing import TypedDict
 
 from kvgate._control.backend_config import cost_in_force
 from kvgate._control.replica import Replica
+from kvgate._core_types.state import BackendSnapshot, GatewaySnapshot
 from kvgate._engines.load import Load
 
 
-def describe_fleet(snapshot: dict[str, Any], replicas: Iterable[Replica]) -> dict[str, Any]:
-    """The core's snapshot, with what the control plane knows added to each backend."""
-    ledgers = {ledger["name"]: ledger for ledger in snapshot["backends"]}
-    backends = [
-        _describe(replica, rank, ledgers.get(name) or {"name": name, "healthy": False})
+class PolledState(TypedDict):
+    """What the control plane knows of a backend. The keys are public: `/admin/backends` shows them."""
+
+    url: str
+    #: Why it takes no requests, or `None` if it does or is only draining.
+    problem: str | None
+    draining: bool
+    engine: str
+    models: list[str]
+    context_tokens: int | None
+    kv_capacity_tokens: int | None
+    kv_capacity_source: str
+    kv_cost: str
+    engine_kv_usage: float | None
+    engine_running_requests: int | None
+    engine_waiting_requests: int | None
+    engine_preemptions: int | None
+    engine_prompt_tokens: int | None
+    engine_cached_tokens: int | None
+
+
+@dataclass(frozen=True)
+class BackendState:
+    name: str
+    #: `None` until its replica has passed a probe, since the scheduler is told of it only then.
+    scheduled: BackendSnapshot | None
+    polled: PolledState
+
+    @property
+    def healthy(self) -> bool:
+        return self.scheduled is not None and self.scheduled["healthy"]
+
+    def as_json(self) -> dict[str, object]:
+        """Its entry in `/admin/backends`."""
+        return {"name": self.name, "healthy": self.healthy, **(self.scheduled or {}), **self.polled}
+
+
+@dataclass(frozen=True)
+class FleetState:
+    snapshot: GatewaySnapshot
+    backends: list[BackendState]
+    #: Whether each discovery source answers. A source appears once it has been asked.
+    discovery_up: dict[str, bool]
+    last_reload_failed: bool
+
+
+def backend_states(snapshot: GatewaySnapshot, replicas: Iterable[Replica]) -> list[BackendState]:
+    scheduled = {backend["name"]: backend for backend in snapshot["backends"]}
+    return [
+        _backend_state(replica, rank, name, scheduled.get(name))
         for replica in replicas
         for rank, name in replica.names.items()
     ]
-    return snapshot | {"backends": backends}
 
 
-def _describe(replica: Replica, rank: int, ledger: dict[str, Any]) -> dict[str, Any]:
-    facts, target, load = replica.facts, replica.target, replica.reading.loads.get(rank, Load())
-    cost, problem = cost_in_force(target, facts), replica.problem
-    if problem is None and not ledger["healthy"] and not replica.draining:
-        problem = (
-            "ejected, since its requests fail" if ledger.get("ejected") else "a request could not connect"
-        )
-    in_tokens = {
-        name: round(ledger[name] / cost.scale)
-        for name in ("kv_budget_tokens", "kv_lease_tokens", "in_flight_tokens")
-        if ledger.get(name) is not None
-    }
-    return (ledger | in_tokens) | {
+def _backend_state(replica: Replica, rank: int, name: str, scheduled: BackendSnapshot | None) -> BackendState:
+    facts, target = replica.facts, replica.target
+    load = replica.reading.loads.get(rank, Load())
+    cost = cost_in_force(target, facts)
+    polled: PolledState = {
         "url": target.url,
-        "problem": problem,
+        "problem": _problem(replica, scheduled),
         "draining": replica.draining,
         "engine": facts.engine,
         "models": [card["id"] for card in replica.cards],
@@ -47,4 +85,29 @@ def _describe(replica: Replica, rank: int, ledger: dict[str, Any]) -> dict[str, 
         "engine_preemptions": load.preemptions,
         "engine_prompt_tokens": load.prompt_tokens,
         "engine_cached_tokens": load.cached_tokens,
+    }
+    return BackendState(name, scheduled and _in_engine_tokens(scheduled, cost.scale), polled)
+
+
+def _problem(replica: Replica, scheduled: BackendSnapshot | None) -> str | None:
+    if replica.problem is not None or replica.draining:
+        return replica.problem
+    if scheduled is not None and scheduled["healthy"]:
+        return None
+    # The probes pass, so it is the relay that took the backend out of service.
+    if scheduled is not None and scheduled["ejected"]:
+        return "ejected, since its requests fail"
+    return "a request could not connect"
+
+
+def _in_engine_tokens(scheduled: BackendSnapshot, scale: float) -> BackendSnapshot:
+    """Converts the ledger's figures into the tokens in which the engine states its capacity.
+
+    The ledger counts blocks x block size. For a hybrid model, that is `scale` times the engine's figure.
+    """
+    budget, lease = scheduled["kv_budget_tokens"], scheduled["kv_lease_tokens"]
+    return scheduled | {
+        "kv_budget_tokens": budget and round(budget / scale),
+        "kv_lease_tokens": lease and round(lease / scale),
+        "in_flight_tokens": round(scheduled["in_flight_tokens"] / scale),
     }

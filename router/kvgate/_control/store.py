@@ -72,18 +72,17 @@ class Store:
             await self._leave()
 
     async def _exchange(self) -> float:
-        asks, uses, events, interval = self._gateway.outgoing()
+        arguments = self._gateway.begin_exchange()
+        payloads = [arguments["asks"], arguments["uses"], arguments["events"]]
         async with asyncio.timeout(ANSWER_SECONDS):
             try:
-                self._cursor, answer = await self._script(
-                    self._keys, [self._name, asks, uses, events, self._cursor]
-                )
+                self._cursor, answer = await self._script(self._keys, [self._name, *payloads, self._cursor])
             except ReadOnlyError:
                 # After a failover the address leads to the new primary, but this connection does not.
                 await self._redis.connection_pool.disconnect()
                 raise
-        self._gateway.incoming(answer)
-        return interval
+        self._gateway.finish_exchange(answer)
+        return arguments["interval"]
 
     async def _leave(self) -> None:
         """Hands the leases back, which would otherwise take three seconds to expire."""

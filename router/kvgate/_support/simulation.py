@@ -1,28 +1,27 @@
 """Simulated fleets, and the reports of replays."""
 
 import contextlib
-import json
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from rich.table import Table
 
 from kvgate._core import SimServer, replay_fleet
+from kvgate._core_types.simulation import Percentiles, ReplayConfig, Summary
 from kvgate._support.tables import count, percent, table
 
 
 @contextlib.contextmanager
-def simulated_fleet(replay: Mapping[str, Any]) -> Iterator[list[str]]:
+def simulated_fleet(replay: ReplayConfig) -> Iterator[list[str]]:
     """Serves the replicas that a replay is meant for on loopback, and gives their URLs."""
     with contextlib.ExitStack() as stack:
         servers = [
-            stack.enter_context(contextlib.closing(SimServer(json.dumps(replica), "127.0.0.1", 0)))
-            for replica in json.loads(replay_fleet(json.dumps(replay)))
+            stack.enter_context(contextlib.closing(SimServer(replica, "127.0.0.1", 0)))
+            for replica in replay_fleet(replay)
         ]
         yield [f"http://127.0.0.1:{server.port}" for server in servers]
 
 
-def summary_table(label: str, summaries: Mapping[str, Mapping[str, Any]]) -> Table:
+def summary_table(label: str, summaries: Mapping[str, Summary]) -> Table:
     rows = table(
         label,
         "Sent",
@@ -47,5 +46,5 @@ def summary_table(label: str, summaries: Mapping[str, Mapping[str, Any]]) -> Tab
     return rows
 
 
-def _milliseconds(times: Mapping[str, float] | None) -> str:
+def _milliseconds(times: Percentiles | None) -> str:
     return "-" if times is None else f"{times['p50'] * 1e3:.0f}/{times['p99'] * 1e3:.0f}"

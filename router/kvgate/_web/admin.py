@@ -73,7 +73,8 @@ def admin_routes(service: Service) -> APIRouter:
 
 def _listing(fleet: Fleet) -> Response:
     state = fleet.state()
-    return JSONResponse({name: state[name] for name in ("queued_requests", "backends")})
+    backends = [backend.as_json() for backend in state.backends]
+    return JSONResponse({"queued_requests": state.snapshot["queued_requests"], "backends": backends})
 
 
 async def _read_backend(request: Request) -> Backend:

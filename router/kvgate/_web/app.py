@@ -67,7 +67,7 @@ def build_app(service: Service) -> FastAPI:
     async def ready() -> Response:
         if service.stopping:
             raise ApiError(503, "shutting_down", "This gateway is shutting down.")
-        if not any(backend["healthy"] for backend in (await service.fleet()).state()["backends"]):
+        if not any(backend.healthy for backend in (await service.fleet()).state().backends):
             raise ApiError(503, "no_backend", "No backend is healthy. /admin/backends says why.")
         return JSONResponse({"status": "ok"})
 
@@ -85,7 +85,7 @@ def build_app(service: Service) -> FastAPI:
 
     @app.get("/metrics", summary="Prometheus metrics")
     async def metrics(request: Request) -> Response:
-        state = (await service.fleet()).state() | {"last_reload_failed": service.last_reload_failed}
+        state = (await service.fleet()).state()
         registry = CollectorRegistry()
         registry.register(StateCollector(state))
         ProcessCollector(namespace="kvgate", registry=registry)

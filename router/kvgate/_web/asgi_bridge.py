@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 from starlette.types import Receive, Scope, Send
 
-from kvgate._core import Bridge, Exchange, Gateway
+from kvgate._core import Bridge, Call, Gateway
 
 
 class ReplyCut(Exception):
@@ -33,15 +33,15 @@ class Relay:
         if query := scope["query_string"]:
             target += b"?" + quote(query, safe="!$&'()*+,/:;=?@[]%").encode()
         number = next(self._ids)
-        exchange = self._bridge.start(number, scope["method"], target, scope["headers"])
+        call = self._bridge.start(number, scope["method"], target, scope["headers"])
         self._news[number] = news = asyncio.Event()
-        listener = self._loop.create_task(_listen(receive, exchange))
+        listener = self._loop.create_task(_listen(receive, call))
         try:
             done = False
             while not done:
                 await news.wait()
                 news.clear()
-                head, body, done, cut = exchange.take()
+                head, body, done, cut = call.take()
                 if head is not None:
                     await send({"type": "http.response.start", "status": head[0], "headers": head[1]})
                 if body or done:
@@ -51,7 +51,7 @@ class Relay:
                         return listener.result()
                     raise ReplyCut
         finally:
-            exchange.close()
+            call.close()
             listener.cancel()
             del self._news[number]
 
@@ -61,10 +61,10 @@ class Relay:
                 news.set()
 
 
-async def _listen(receive: Receive, exchange: Exchange) -> None:
+async def _listen(receive: Receive, call: Call) -> None:
     """Passes the body on, and then waits for the client to leave."""
     try:
         while (message := await receive())["type"] == "http.request":
-            exchange.push(message.get("body", b""), message.get("more_body", False))
+            call.push(message.get("body", b""), message.get("more_body", False))
     finally:
-        exchange.close()
+        call.close()

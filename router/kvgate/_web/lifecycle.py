@@ -22,7 +22,6 @@ class Service:
     def __init__(self, settings: Settings) -> None:
         #: Readiness fails from when this is set.
         self.stopping = False
-        self.last_reload_failed = False
         self._settings = settings
         self._starting: asyncio.Task[tuple[Fleet, Relay]] | None = None
 
@@ -31,13 +30,14 @@ class Service:
 
     async def reload(self) -> None:
         """Reads the config file again. If that raises `UserError`, the old settings stay."""
+        fleet = await self.fleet()
         try:
-            await (await self.fleet()).reload(load_settings(arguments(self._settings)))
+            await fleet.reload(load_settings(arguments(self._settings)))
         except UserError as error:
-            self.last_reload_failed = True
+            fleet.last_reload_failed = True
             log.error("the settings stay as they were: %s", error)
             raise
-        self.last_reload_failed = False
+        fleet.last_reload_failed = False
         log.info("the settings are reloaded")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -1,92 +1,178 @@
-"""Prometheus metrics, read from the gateway's state at each scrape.
+"""The Prometheus metrics, which are read from the gateway's state whenever `/metrics` is requested.
 
-Labels come from the settings and from fixed lists alone, so no client can create a series. A value that is
-not known has no sample.
+Label values come only from the settings, the replicas and fixed lists, so no client can create a series. A
+value that is not known has no sample. As Prometheus has it, a name that ends in `_total` is a counter.
 """
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-#: The name after `kvgate_`, the field of a backend's state, and the help.
-_BY_BACKEND = [
-    ("backend_healthy", "healthy", "1 while the backend takes requests"),
-    ("backend_draining", "draining", "1 while it is out of service on purpose"),
-    ("max_sequences", "max_sequences", "Sequences that it can run at once"),
-    ("in_flight_sequences", "in_flight_sequences", "Sequences that it is working on"),
-    ("kv_budget_tokens", "kv_budget_tokens", "KV tokens that requests may hold"),
-    ("kv_lease_tokens", "kv_lease_tokens", "This gateway's present share of them, with --state-url"),
-    ("in_flight_tokens", "in_flight_tokens", "KV tokens held: prompts, output so far and output reserves"),
-    ("in_flight_requests", "in_flight_requests", "Requests that the backend is working on"),
-    ("cached_tokens", "cached_tokens", "Tokens believed cached and held by no request"),
-    ("prompt_tokens_total", "prompt_tokens", "Prompt tokens sent, by estimate"),
-    ("matched_tokens_total", "matched_tokens", "Prompt tokens sent that were predicted to be cached"),
-    ("prefill_tokens_per_second", "prefill_tokens_per_second", "The learned speed of prefill"),
-    ("decode_step_seconds", "decode_step_seconds", "The learned time of a decode step at the present load"),
-    ("engine_kv_usage_ratio", "engine_kv_usage", "The share of its KV cache in use, by the engine's count"),
-    ("engine_waiting_requests", "engine_waiting_requests", "Requests waiting inside the engine"),
-    ("engine_preemptions_total", "engine_preemptions", "Requests that the engine preempted or retracted"),
-    ("engine_prompt_tokens_total", "engine_prompt_tokens", "Prompt tokens, by the engine's count"),
-    ("engine_cached_tokens_total", "engine_cached_tokens", "Prompt tokens that the engine found cached"),
-    ("engine_metrics_age_seconds", "engine_metrics_age", "Time since the engine last reported its load"),
-]
+from kvgate._control.state import FleetState, PolledState
+from kvgate._core_types.state import BackendSnapshot, Distribution, GatewaySnapshot
 
-#: The name, the field of the state, its labels from the outside in, and the help.
-_OTHERS: list[tuple[str, str, list[str], str]] = [
-    ("open_requests", "open_requests", [], "Requests being read, queued or answered"),
-    ("queued_requests", "queued_requests", [], "Requests waiting for room"),
-    ("queued_bytes", "queued_bytes", [], "Their bodies together"),
-    ("requests_total", "attempts", ["backend", "outcome"], "Attempts on a backend, by how they ended"),
-    ("tenant_requests_total", "tenants", ["tenant", "result"], "Requests of the tenants that have keys"),
-    ("refusals_total", "refusals", ["reason"], "The gateway's own errors, by their code"),
-    ("retries_total", "retries", [], "Further attempts after a request's first"),
-    ("retries_denied_total", "retries_denied", [], "Retries for which the fleet's budget had run out"),
-    ("would_queue_total", "would_queue", [], "Under --admission observe, requests that would have waited"),
-    ("would_refuse_total", "would_refuse", [], "And those that would have been refused"),
-    ("estimate_error_ratio", "estimate_error", ["model"], "Recent mean relative error of token estimates"),
-    ("replica_demand", "replica_demand", ["model"], "The backends that the present traffic would fill"),
-    ("access_log_dropped_total", "log_lines_dropped", [], "Lines lost because the log's reader fell behind"),
-    ("discovery_up", "discovery_up", ["source"], "1 while a source of replicas answers"),
-    ("state_store_up", "state_store_up", [], "1 while budgets are leased through --state-url"),
-    ("gateways", "gateways", [], "The gateways that share the budgets, when the store last said"),
-    ("reload_failed", "last_reload_failed", [], "1 if the last reload was refused"),
-]
+#: A metric's value, inside one level of mapping for each of its labels.
+_Values: TypeAlias = "float | Mapping[str, _Values] | None"
 
-_HISTOGRAMS = [
-    ("ttft_seconds", "ttft", "backend", "From a streamed request's arrival to its first token"),
-    ("token_gap_seconds", "token_gap", "backend", "Each finished stream's mean time between tokens"),
-    ("request_seconds", "duration", "backend", "From a request's arrival to the end of its reply"),
-    ("queue_wait_seconds", "queue_wait", "priority", "The wait for room of requests that were admitted"),
+
+@dataclass(frozen=True)
+class Scalar:
+    """A gauge or a counter."""
+
+    #: Without the prefix `kvgate_`.
+    name: str
+    help: str
+    read: Callable[[FleetState], _Values]
+    labels: tuple[str, ...] = ()
+
+    def collect(self, state: FleetState) -> Metric:
+        kind = CounterMetricFamily if self.name.endswith("_total") else GaugeMetricFamily
+        family = kind(f"kvgate_{self.name}", self.help, labels=self.labels)
+        for label_values, value in _samples(self.read(state)):
+            family.add_metric(label_values, value)
+        return family
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """A histogram of times in seconds, with one label."""
+
+    name: str
+    help: str
+    read: Callable[[GatewaySnapshot], Mapping[str, Distribution]]
+    labels: tuple[str]
+
+    def collect(self, state: FleetState) -> Metric:
+        family = HistogramMetricFamily(f"kvgate_{self.name}", self.help, labels=self.labels)
+        for label_value, times in self.read(state.snapshot).items():
+            buckets = [(str(bound), count) for bound, count in times["buckets"]]
+            family.add_metric([label_value], [*buckets, ("+Inf", times["count"])], times["sum"])
+        return family
+
+
+def _samples(values: _Values, label_values: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], float]]:
+    if isinstance(values, Mapping):
+        for label_value, inner in values.items():
+            yield from _samples(inner, (*label_values, label_value))
+    elif values is not None:
+        yield label_values, values
+
+
+def _scheduled(name: str, help: str, read: Callable[[BackendSnapshot], float | None]) -> Scalar:
+    """A figure that the scheduler has for each backend."""
+
+    def by_backend(state: FleetState) -> _Values:
+        return {backend.name: read(backend.scheduled) for backend in state.backends if backend.scheduled}
+
+    return Scalar(name, help, by_backend, ("backend",))
+
+
+def _polled(name: str, help: str, read: Callable[[PolledState], float | None]) -> Scalar:
+    """A figure that the control plane has for each backend."""
+
+    def by_backend(state: FleetState) -> _Values:
+        return {backend.name: read(backend.polled) for backend in state.backends}
+
+    return Scalar(name, help, by_backend, ("backend",))
+
+
+def _gateway(name: str, help: str, read: Callable[[GatewaySnapshot], _Values], *labels: str) -> Scalar:
+    """A figure from the gateway's snapshot. `labels` name its levels of mapping, from the outside in."""
+    return Scalar(name, help, lambda state: read(state.snapshot), labels)
+
+
+# fmt: off
+METRICS: list[Scalar | Histogram] = [
+    Scalar("backend_healthy", "1 while the backend takes requests",
+           lambda state: {backend.name: backend.healthy for backend in state.backends}, ("backend",)),
+    _polled("backend_draining", "1 while the backend is out of service on purpose",
+            lambda backend: backend["draining"]),
+    _scheduled("max_sequences", "Sequences that the backend can run at once",
+               lambda backend: backend["max_sequences"]),
+    _scheduled("in_flight_sequences", "Sequences that this gateway is running on the backend",
+               lambda backend: backend["in_flight_sequences"]),
+    _scheduled("kv_budget_tokens", "KV tokens that requests may take on the backend",
+               lambda backend: backend["kv_budget_tokens"]),
+    _scheduled("kv_lease_tokens", "This gateway's lease of the backend's budget, with --state-url",
+               lambda backend: backend["kv_lease_tokens"]),
+    _scheduled("in_flight_tokens", "KV tokens charged: prompts, output so far and output reserves",
+               lambda backend: backend["in_flight_tokens"]),
+    _scheduled("in_flight_requests", "Requests that the backend is working on",
+               lambda backend: backend["in_flight_requests"]),
+    _scheduled("cached_tokens", "Tokens believed to be cached that no running request uses",
+               lambda backend: backend["cached_tokens"]),
+    _scheduled("prompt_tokens_total", "Prompt tokens sent, by estimate",
+               lambda backend: backend["prompt_tokens"]),
+    _scheduled("matched_tokens_total", "Prompt tokens sent that were predicted to be cached",
+               lambda backend: backend["matched_tokens"]),
+    _scheduled("prefill_tokens_per_second", "The learned speed of prefill",
+               lambda backend: backend["prefill_tokens_per_second"]),
+    _scheduled("decode_step_seconds", "The learned time of a decode step at the present load",
+               lambda backend: backend["decode_step_seconds"]),
+    _polled("engine_kv_usage_ratio", "The fraction of the KV cache in use, by the engine's count",
+            lambda backend: backend["engine_kv_usage"]),
+    _polled("engine_waiting_requests", "Requests waiting inside the engine",
+            lambda backend: backend["engine_waiting_requests"]),
+    _polled("engine_preemptions_total", "Requests that the engine preempted or retracted",
+            lambda backend: backend["engine_preemptions"]),
+    _polled("engine_prompt_tokens_total", "Prompt tokens, by the engine's count",
+            lambda backend: backend["engine_prompt_tokens"]),
+    _polled("engine_cached_tokens_total", "Prompt tokens that the engine found cached",
+            lambda backend: backend["engine_cached_tokens"]),
+    _scheduled("engine_metrics_age_seconds", "Time since the engine last reported its load",
+               lambda backend: backend["engine_metrics_age"]),
+    _gateway("open_requests", "Requests being read, queued or answered",
+             lambda gateway: gateway["open_requests"]),
+    _gateway("queued_requests", "Requests waiting in the gateway's queue",
+             lambda gateway: gateway["queued_requests"]),
+    _gateway("queued_bytes", "The total size of the queued requests' bodies",
+             lambda gateway: gateway["queued_bytes"]),
+    _gateway("requests_total", "Attempts on a backend, by how they ended",
+             lambda gateway: gateway["attempts"], "backend", "outcome"),
+    _gateway("tenant_requests_total", "Requests of the tenants that have keys, by how they ended",
+             lambda gateway: gateway["tenants"], "tenant", "result"),
+    _gateway("refusals_total", "The gateway's own errors, by their code",
+             lambda gateway: gateway["refusals"], "reason"),
+    _gateway("retries_total", "Attempts after a request's first",
+             lambda gateway: gateway["retries"]),
+    _gateway("retries_denied_total", "Retries not made because the fleet's retry budget had run out",
+             lambda gateway: gateway["retries_denied"]),
+    _gateway("would_queue_total", "Under --admission observe, requests that would have waited",
+             lambda gateway: gateway["would_queue"]),
+    _gateway("would_refuse_total", "Under --admission observe, requests that would have been refused",
+             lambda gateway: gateway["would_refuse"]),
+    _gateway("estimate_error_ratio", "Recent mean relative error of token estimates",
+             lambda gateway: gateway["estimate_error"], "model"),
+    _gateway("replica_demand", "How many backends the present traffic would fill",
+             lambda gateway: gateway["replica_demand"], "model"),
+    _gateway("access_log_dropped_total", "Lines lost because the access log's reader fell behind",
+             lambda gateway: gateway["log_lines_dropped"]),
+    Scalar("discovery_up", "1 while a source of replicas answers",
+           lambda state: state.discovery_up, ("source",)),
+    _gateway("state_store_up", "1 while budgets are leased through --state-url",
+             lambda gateway: gateway["state_store_up"]),
+    _gateway("gateways", "The gateways that share the budgets, as of the last exchange with the store",
+             lambda gateway: gateway["gateways"]),
+    Scalar("reload_failed", "1 if the last reload was refused",
+           lambda state: state.last_reload_failed),
+    Histogram("ttft_seconds", "From a streamed request's arrival to its first token",
+              lambda gateway: gateway["ttft"], ("backend",)),
+    Histogram("token_gap_seconds", "Each finished stream's mean time between tokens",
+              lambda gateway: gateway["token_gap"], ("backend",)),
+    Histogram("request_seconds", "From a request's arrival to the end of its reply",
+              lambda gateway: gateway["duration"], ("backend",)),
+    Histogram("queue_wait_seconds", "The time that admitted requests spent in the queue",
+              lambda gateway: gateway["queue_wait"], ("priority",)),
 ]
+# fmt: on
 
 
 class StateCollector(Collector):
-    def __init__(self, state: dict[str, Any]) -> None:
+    def __init__(self, state: FleetState) -> None:
         self._state = state
 
     def collect(self) -> Iterator[Metric]:
-        state = self._state
-        for name, field, text in _BY_BACKEND:
-            yield _family(name, text, ["backend"], {b["name"]: b.get(field) for b in state["backends"]})
-        for name, field, labels, text in _OTHERS:
-            yield _family(name, text, labels, state.get(field))
-        for name, field, label, text in _HISTOGRAMS:
-            family = HistogramMetricFamily(f"kvgate_{name}", text, labels=[label])
-            for key, times in state[field].items():
-                buckets = [(str(float(bound)), count) for bound, count in times["buckets"]]
-                family.add_metric([key], [*buckets, ("+Inf", times["count"])], times["sum"])
-            yield family
-
-
-def _family(name: str, text: str, labels: list[str], nested: Any) -> Metric:
-    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-    family = kind(f"kvgate_{name}", text, labels=labels)
-    samples: list[tuple[list[str], Any]] = [([], nested)]
-    for _ in labels:
-        samples = [([*keys, key], inner) for keys, outer in samples for key, inner in outer.items()]
-    for keys, value in samples:
-        if value is not None:
-            family.add_metric(keys, value)
-    return family
+        return (metric.collect(self._state) for metric in METRICS)

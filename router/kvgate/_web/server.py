@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Iterator
 import uvicorn
 
 from kvgate._config.settings import Settings
-from kvgate._core import Front
+from kvgate._core import Listener
 from kvgate._support.errors import UserError
 from kvgate._support.process import address
 from kvgate._web.app import build_app
@@ -33,7 +33,7 @@ class _AppServer(uvicorn.Server):
 
 
 @contextlib.asynccontextmanager
-async def running(settings: Settings) -> AsyncIterator[tuple[Service, Front]]:
+async def running(settings: Settings) -> AsyncIterator[tuple[Service, Listener]]:
     service = Service(settings)
     app = build_app(service)
     config = uvicorn.Config(
@@ -50,7 +50,7 @@ async def running(settings: Settings) -> AsyncIterator[tuple[Service, Front]]:
         async with service.lifespan(app):
             gateway = (await service.fleet()).gateway
             try:
-                front = Front(gateway, settings.host, settings.port, private.getsockname()[1])
+                front = Listener(gateway, settings.host, settings.port, private.getsockname()[1])
             except OSError as error:
                 raise UserError(f"cannot listen on {settings.host}:{settings.port}: {error}") from None
             serving = asyncio.create_task(server.serve([private]))
@@ -77,7 +77,7 @@ async def serve(settings: Settings) -> None:
         draining.cancel()
 
 
-async def _drain(service: Service, front: Front) -> None:
+async def _drain(service: Service, front: Listener) -> None:
     """The port stays open until the last request has ended, since liveness must hold until then."""
     fleet, began = await service.fleet(), time.monotonic()
     service.stopping = True
@@ -88,11 +88,11 @@ async def _drain(service: Service, front: Front) -> None:
             log.warning("cutting %d requests that outlasted --shutdown-timeout", waiting_for)
             return
         if time.monotonic() - began > LAME_DUCK_SECONDS:
-            fleet.gateway.refuse_new()
+            fleet.gateway.refuse_new_requests()
         await asyncio.sleep(0.05)
     front.close()
     closed = time.monotonic()
-    while front.open():
+    while front.open_connections():
         # A request may have slipped in just before the port closed.
         limit = fleet.settings.shutdown_timeout if fleet.gateway.open_requests() else FLUSH_SECONDS
         if time.monotonic() - closed > limit:

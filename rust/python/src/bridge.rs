@@ -1,4 +1,4 @@
-//! The handler, as an ASGI endpoint sees it.
+//! Lets an ASGI app hand requests to the relay, and take the replies back.
 
 use bytes::Bytes;
 use http::{HeaderName, HeaderValue, Request};
@@ -7,9 +7,10 @@ use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyBytes;
 
+use crate::convert::value_error;
 use crate::gateway::Gateway;
-use crate::invalid;
 
+/// A reply's status and headers, in the form that ASGI takes.
 type Head<'py> = (u16, Vec<(Bound<'py, PyBytes>, Bound<'py, PyBytes>)>);
 
 #[pyclass(frozen)]
@@ -30,24 +31,24 @@ impl Bridge {
         self.0.ready()
     }
 
-    fn start(&self, id: u64, method: &str, target: &[u8], headers: &Bound<PyAny>) -> PyResult<Exchange> {
-        let mut head = Request::builder().method(method).uri(target).body(()).map_err(invalid)?;
+    fn start(&self, id: u64, method: &str, target: &[u8], headers: &Bound<PyAny>) -> PyResult<Call> {
+        let mut head = Request::builder().method(method).uri(target).body(()).map_err(value_error)?;
         for header in headers.try_iter()? {
             let [name, value]: [PyBackedBytes; 2] = header?.extract()?;
-            let name = HeaderName::from_bytes(&name).map_err(invalid)?;
+            let name = HeaderName::from_bytes(&name).map_err(value_error)?;
             head.headers_mut()
-                .try_append(name, HeaderValue::from_bytes(&value).map_err(invalid)?)
-                .map_err(invalid)?;
+                .try_append(name, HeaderValue::from_bytes(&value).map_err(value_error)?)
+                .map_err(value_error)?;
         }
-        Ok(Exchange(self.0.start(id, head)))
+        Ok(Call(self.0.start(id, head)))
     }
 }
 
 #[pyclass(frozen)]
-pub struct Exchange(kvgate_relay::Exchange);
+pub struct Call(kvgate_relay::Exchange);
 
 #[pymethods]
-impl Exchange {
+impl Call {
     fn push(&self, chunk: &[u8], more: bool) {
         self.0.push(Bytes::copy_from_slice(chunk), more);
     }

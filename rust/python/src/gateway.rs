@@ -1,32 +1,47 @@
-//! The gateway, as the control plane sees it.
+//! The running gateway, as the Python control plane sees it.
 
+use std::net::Ipv4Addr;
 use std::sync::{Arc, Mutex};
 
 use kvgate_core::{Route, read_request};
 use kvgate_relay::Runner;
 use pyo3::prelude::*;
+use serde::Serialize;
 
-use crate::{from_json, invalid, listen, to_json};
+use crate::convert::{from_python, to_python, value_error};
+use crate::socket::listen;
+
+/// What the store's script takes from the scheduler. The store keeps JSON text, so three fields are already
+/// encoded, and Python passes them on unread.
+#[derive(Serialize)]
+struct ExchangeArguments {
+    asks: String,
+    uses: String,
+    events: String,
+    /// Seconds until the next exchange is due.
+    interval: f64,
+}
 
 #[pyclass(frozen)]
 pub struct Gateway {
     pub inner: Arc<kvgate_relay::Gateway>,
+    /// Dropping the runner stops the gateway's thread. `None` once closed.
     runner: Mutex<Option<Runner>>,
 }
 
 #[pymethods]
 impl Gateway {
     #[new]
-    fn new(config: &str) -> PyResult<Self> {
-        let (inner, runner) = kvgate_relay::Gateway::start(from_json(config)?).map_err(invalid)?;
+    fn new(config: &Bound<PyAny>) -> PyResult<Self> {
+        let (inner, runner) = kvgate_relay::Gateway::start(from_python(config)?).map_err(value_error)?;
         Ok(Self { inner, runner: Mutex::new(Some(runner)) })
     }
 
-    fn reconfigure(&self, config: &str) -> PyResult<()> {
-        self.inner.reconfigure(from_json(config)?).map_err(invalid)
+    fn reconfigure(&self, config: &Bound<PyAny>) -> PyResult<()> {
+        self.inner.reconfigure(from_python(config)?).map_err(value_error)
     }
 
-    fn refuse_new(&self) {
+    fn refuse_new_requests(&self) {
         self.inner.close();
     }
 
@@ -34,30 +49,30 @@ impl Gateway {
         self.inner.open_requests()
     }
 
-    fn silence(&self, name: &str) -> Option<f64> {
+    fn silent_seconds(&self, name: &str) -> Option<f64> {
         self.inner.silence(name)
     }
 
-    fn configure(&self, backends: &str) -> PyResult<()> {
-        self.inner.configure(from_json(backends)?).map_err(invalid)
+    fn set_backends(&self, backends: &Bound<PyAny>) -> PyResult<()> {
+        self.inner.configure(from_python(backends)?).map_err(value_error)
     }
 
     fn set_healthy(&self, name: &str, healthy: bool) {
         self.inner.set_healthy(name, healthy);
     }
 
-    fn restarted(&self, name: &str) {
+    fn report_restart(&self, name: &str) {
         self.inner.restarted(name);
     }
 
-    fn report(&self, name: &str, load: &str) -> PyResult<()> {
-        self.inner.report(name, from_json(load)?);
+    fn report_load(&self, name: &str, load: &Bound<PyAny>) -> PyResult<()> {
+        self.inner.report(name, from_python(load)?);
         Ok(())
     }
 
     fn calibrate(&self, body: &[u8], chat: bool, tokens: u32) -> PyResult<()> {
         let request =
-            read_request(if chat { Route::Chat } else { Route::Completions }, body).map_err(invalid)?;
+            read_request(if chat { Route::Chat } else { Route::Completions }, body).map_err(value_error)?;
         self.inner.calibrate(&request, 0, tokens);
         Ok(())
     }
@@ -66,18 +81,24 @@ impl Gateway {
         self.inner.share_as(name);
     }
 
-    fn outgoing(&self) -> PyResult<(String, String, String, f64)> {
-        let out = self.inner.outgoing().ok_or_else(|| invalid("the budgets are not shared"))?;
-        Ok((to_json(&out.asks)?, to_json(&out.uses)?, to_json(&out.events)?, out.interval))
+    fn begin_exchange<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let request = self.inner.outgoing().ok_or_else(|| value_error("the budgets are not shared"))?;
+        let arguments = ExchangeArguments {
+            asks: serde_json::to_string(&request.asks).map_err(value_error)?,
+            uses: serde_json::to_string(&request.uses).map_err(value_error)?,
+            events: serde_json::to_string(&request.events).map_err(value_error)?,
+            interval: request.interval,
+        };
+        to_python(py, &arguments)
     }
 
-    fn incoming(&self, answer: &[u8]) -> PyResult<()> {
-        self.inner.incoming(serde_json::from_slice(answer).map_err(invalid)?);
+    fn finish_exchange(&self, reply: &[u8]) -> PyResult<()> {
+        self.inner.incoming(serde_json::from_slice(reply).map_err(value_error)?);
         Ok(())
     }
 
-    fn snapshot(&self) -> PyResult<String> {
-        to_json(&self.inner.snapshot())
+    fn snapshot<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        to_python(py, &self.inner.snapshot())
     }
 
     fn close(&self, py: Python) {
@@ -86,19 +107,19 @@ impl Gateway {
 }
 
 #[pyclass(frozen)]
-pub struct Front {
+pub struct Listener {
     inner: kvgate_relay::Front,
     #[pyo3(get)]
     port: u16,
 }
 
 #[pymethods]
-impl Front {
+impl Listener {
     #[new]
     fn new(gateway: &Gateway, host: &str, port: u16, app_port: u16) -> PyResult<Self> {
         let listener = listen(host, port)?;
         let port = listener.local_addr()?.port();
-        let app = ([127, 0, 0, 1], app_port).into();
+        let app = (Ipv4Addr::LOCALHOST, app_port).into();
         Ok(Self { inner: kvgate_relay::Front::start(gateway.inner.clone(), listener, app)?, port })
     }
 
@@ -106,7 +127,7 @@ impl Front {
         self.inner.close();
     }
 
-    fn open(&self) -> usize {
+    fn open_connections(&self) -> usize {
         self.inner.open()
     }
 }

@@ -6,7 +6,8 @@ use kvgate_replay::{ReplayConfig, ReplayError, Report, VirtualGateway, fleet, ru
 use kvgate_sim::{Server, SimConfig, serve};
 use pyo3::prelude::*;
 
-use crate::{from_json, invalid, listen, to_json};
+use crate::convert::{from_python, to_python, value_error};
+use crate::socket::listen;
 
 #[pyclass(frozen)]
 pub struct SimServer {
@@ -18,8 +19,8 @@ pub struct SimServer {
 #[pymethods]
 impl SimServer {
     #[new]
-    fn new(config: &str, host: &str, port: u16) -> PyResult<Self> {
-        let server = serve(from_json(config)?, listen(host, port)?).map_err(invalid)?;
+    fn new(config: &Bound<PyAny>, host: &str, port: u16) -> PyResult<Self> {
+        let server = serve(from_python(config)?, listen(host, port)?).map_err(value_error)?;
         Ok(Self { port: server.address().port(), server: Mutex::new(Some(server)) })
     }
 
@@ -29,32 +30,40 @@ impl SimServer {
 }
 
 #[pyfunction]
-pub fn sim_defaults() -> PyResult<String> {
-    to_json(&SimConfig::default())
+pub fn sim_defaults(py: Python) -> PyResult<Bound<PyAny>> {
+    to_python(py, &SimConfig::default())
 }
 
 #[pyfunction]
-pub fn replay_fleet(config: &str) -> PyResult<String> {
-    to_json(&fleet(&from_json(config)?).map_err(invalid)?)
+pub fn replay_fleet<'py>(config: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    to_python(config.py(), &fleet(&from_python(config)?).map_err(value_error)?)
 }
 
 #[pyfunction]
-pub fn replay_virtual(py: Python, config: &str, scheduler: &str) -> PyResult<String> {
-    let (config, scheduler): (ReplayConfig, _) = (from_json(config)?, from_json(scheduler)?);
+pub fn replay_virtual<'py>(
+    py: Python<'py>,
+    config: &Bound<PyAny>,
+    scheduler: &Bound<PyAny>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let (config, scheduler): (ReplayConfig, _) = (from_python(config)?, from_python(scheduler)?);
     replay(py, |stop| run_virtual(&config, &mut VirtualGateway::new(scheduler, config.bypass_every), stop))
 }
 
 #[pyfunction]
-pub fn replay_http(py: Python, config: &str, target: &str) -> PyResult<String> {
-    let (config, target) = (from_json(config)?, from_json(target)?);
-    replay(py, |stop| run_http(&config, &target, stop))
+pub fn replay_http<'py>(
+    py: Python<'py>,
+    config: &Bound<PyAny>,
+    endpoint: &Bound<PyAny>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let (config, endpoint) = (from_python(config)?, from_python(endpoint)?);
+    replay(py, |stop| run_http(&config, &endpoint, stop))
 }
 
-/// Runs without the GIL, and stops when a signal handler raises.
+/// Runs a replay without the GIL. It stops early if a Python signal handler raises, as on Ctrl-C.
 fn replay(
     py: Python,
     run: impl FnOnce(&mut dyn FnMut() -> bool) -> Result<Report, ReplayError> + Send,
-) -> PyResult<String> {
+) -> PyResult<Bound<PyAny>> {
     let mut raised = None;
     let report = py.detach(|| {
         run(&mut || {
@@ -62,5 +71,5 @@ fn replay(
             raised.is_some()
         })
     });
-    raised.map_or_else(|| to_json(&report.map_err(invalid)?), Err)
+    raised.map_or_else(|| to_python(py, &report.map_err(value_error)?), Err)
 }

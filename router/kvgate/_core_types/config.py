@@ -1,0 +1,90 @@
+"""What the control plane tells the gateway. Times are in seconds, and KV memory is in tokens."""
+
+from typing import TypedDict
+
+
+class TtftTargets(TypedDict, total=False):
+    default: float | None
+    models: dict[str, float]
+    #: By priority.
+    classes: dict[str, float]
+
+
+class SchedulerConfig(TypedDict, total=False):
+    """`kvgate_core::Config`."""
+
+    policy: str
+    admission: str
+    queue_size: int
+    queue_bytes: int
+    queue_timeout: float
+    ttft_targets: TtftTargets
+    token_gap_target: float
+    without: list[str]
+
+
+class TenantConfig(TypedDict):
+    name: str
+    keys: list[str]
+    priority: str
+    share: float
+    delegates: bool
+
+
+class GatewayConfig(TypedDict):
+    scheduler: SchedulerConfig
+    max_body_size: int
+    max_connections: int
+    connect_timeout: float
+    first_byte_timeout: float
+    stall_timeout: float
+    client_timeout: float
+    tenants: list[TenantConfig]
+    isolate_tenants: bool
+    fit_max_tokens: bool
+    routes: list[str]
+    access_log: bool
+    #: The paths of the certificate chain and of its private key.
+    tls: tuple[str, str] | None
+
+
+class CostModel(TypedDict, total=False):
+    block: int
+    fixed: int
+    windowed: int
+    window: int
+    linear: int
+
+
+class BackendSpec(TypedDict, total=False):
+    name: str
+    models: list[str]
+    budget: int | None
+    memory: int | None
+    cost: CostModel
+    cost_is_bound: bool
+    shares_prefixes: bool
+    context: int | None
+    max_prompt: int | None
+    max_sequences: int | None
+    completion_tokens: int | None
+    #: For a streamed request, and for one that is not streamed.
+    abort_lag: tuple[float, float]
+
+
+class BackendConfig(TypedDict):
+    url: str
+    server_name: str | None
+    rank: int | None
+    tokenizes: bool
+    api_key: str | None
+    roots: str | None
+    spec: BackendSpec
+
+
+class EngineLoad(TypedDict, total=False):
+    running: int | None
+    waiting: int | None
+    kv_usage: float | None
+    preemptions: int | None
+    generated_tokens: int | None

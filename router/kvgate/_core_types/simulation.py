@@ -1,0 +1,101 @@
+"""Simulated replicas, replays and their reports. Times are in seconds unless a name says otherwise."""
+
+from typing import TypedDict
+
+
+class SimConfig(TypedDict, total=False):
+    engine: str
+    model: str
+    kv_tokens: int
+    block_size: int
+    max_model_len: int
+    max_running: int
+    max_queued: int | None
+    prefill_chunk: int
+    step_ms: float
+    prefill_us: float
+    context_us: float
+    sequence_us: float
+    ranks: int
+    adapters: list[str]
+    adapter_slots: int
+    adapter_load_ms: float
+    tokens_per_event: int
+    delta: str
+    fault: str | None
+
+
+class ReplayConfig(TypedDict, total=False):
+    workload: str
+    seed: int
+    rate: float | None
+    duration: float | None
+    stream: bool
+    usage: bool
+    max_tokens: int | None
+    output_growth: float
+    bypass_every: int | None
+    trace: str | None
+    input_scale: float
+    output_scale: float
+    fleet: list[SimConfig] | None
+    engine: str | None
+    speeds: list[float] | None
+    tokens_per_event: int | None
+    delta: str | None
+    ttft_limit: float
+    token_gap_limit: float
+
+
+class HttpEndpoint(TypedDict, total=False):
+    url: str
+    model: str | None
+    api_key: str | None
+    replica_urls: list[str]
+    straggler_timeout: float
+    simulated: bool
+
+
+class Percentiles(TypedDict):
+    p50: float
+    p90: float
+    p99: float
+    max: float
+
+
+class Summary(TypedDict):
+    sent: int
+    completed: int
+    refused: int
+    failed: int
+    on_time: float | None
+    ttft: Percentiles | None
+    token_gap: Percentiles | None
+    latency: Percentiles | None
+    retry_after: Percentiles | None
+    output_tokens_per_s: float
+    hit_rate: float | None
+    preemptions: int | None
+
+
+# `from` is a keyword, so it cannot be declared in a class body.
+_PromptRange = TypedDict("_PromptRange", {"from": int, "below": int | None})
+
+
+class PromptBucket(_PromptRange, Summary):
+    pass
+
+
+class Report(TypedDict):
+    version: int
+    simulated: bool
+    workload: str
+    seed: int
+    duration: float
+    warm_up: float
+    elapsed: float
+    overall: Summary
+    by_prompt_size: list[PromptBucket]
+    by_tenant: dict[str, Summary]
+    failures: dict[str, int]
+    send_lag: Percentiles | None
