@@ -40,7 +40,17 @@ def instant_replicas(stream: tuple[int, int] | None = None) -> Iterator[list[str
 
     def command(port: int) -> list[str]:
         ports.append(port)
-        return [TOOL, "backend", json.dumps({"ports": ports, "pages": pages, "stream": stream})]
+        return [
+            TOOL,
+            "backend",
+            json.dumps(
+                {
+                    "ports": ports,
+                    "pages": pages,
+                    "stream": stream and {"events": stream[0], "gap_ms": stream[1]},
+                }
+            ),
+        ]
 
     with started(command, cores=LOAD_CORES):
         yield [f"http://127.0.0.1:{port}" for port in ports]

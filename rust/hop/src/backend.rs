@@ -1,4 +1,4 @@
-//! Reads each request whole, and answers at once.
+//! Replicas that do no work: each reads a request whole, and answers at once.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -21,15 +21,28 @@ use tokio::net::TcpSocket;
 use tokio::task::spawn_local;
 use tokio::time::{Interval, MissedTickBehavior, interval};
 
+/// The fields that every reply and event starts with.
 const HEAD: &str = r#""id":"cmpl-0","object":"text_completion","created":1,"model":"sim-model""#;
+/// Room for thousands of streams that connect at once.
+const LISTEN_BACKLOG: u32 = 8192;
+/// For the `usage` of a reply, since nothing is tokenized here.
+const BYTES_PER_TOKEN: usize = 4;
+
+#[derive(Clone, Copy, Deserialize)]
+struct StreamShape {
+    /// The last of them is `[DONE]`.
+    events: u32,
+    gap_ms: u64,
+}
 
 #[derive(Deserialize)]
 pub struct Config {
+    /// One for each replica, on loopback.
     ports: Vec<u16>,
-    /// What gateways ask of an engine before they use it, by path.
+    /// The bodies of the routes that gateways read before they use a replica, by path.
     pages: HashMap<String, String>,
-    /// With this, every reply is a stream: its events, and the milliseconds between them.
-    stream: Option<(u32, u64)>,
+    /// With this, every completion is streamed.
+    stream: Option<StreamShape>,
 }
 
 pub async fn serve(config: Config) -> Result<(), Box<dyn Error>> {
@@ -37,7 +50,7 @@ pub async fn serve(config: Config) -> Result<(), Box<dyn Error>> {
     for &port in &config.ports {
         let socket = TcpSocket::new_v4()?;
         socket.bind(([127, 0, 0, 1], port).into())?;
-        let (listener, config) = (socket.listen(8192)?, config.clone());
+        let (listener, config) = (socket.listen(LISTEN_BACKLOG)?, config.clone());
         spawn_local(async move {
             while let Ok((socket, _)) = listener.accept().await {
                 _ = socket.set_nodelay(true);
@@ -57,13 +70,14 @@ async fn answer(
     let (head, mut body) = request.into_parts();
     let mut tokens = 0;
     while let Some(Ok(frame)) = body.frame().await {
-        tokens += frame.data_ref().map_or(0, Bytes::len) / 4;
+        tokens += frame.data_ref().map_or(0, Bytes::len) / BYTES_PER_TOKEN;
     }
     let reply = Response::builder();
     let text = match (head.uri.path(), config.stream) {
-        ("/v1/completions", Some((left, milliseconds))) => {
-            let mut ticks = interval(Duration::from_millis(milliseconds));
-            // Events that caught up in a lump would be cheaper to relay.
+        ("/v1/completions", Some(StreamShape { events: left, gap_ms })) => {
+            let mut ticks = interval(Duration::from_millis(gap_ms));
+            // A late timer must not send the missed events together: a gateway would relay them in one write,
+            // and so seem cheaper than it is.
             ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
             let event = format!(
                 "data: {{{HEAD},\"choices\":[{{\"index\":0,\"text\":\" word\",\"finish_reason\":null}}]}}\n\n"
@@ -83,6 +97,7 @@ async fn answer(
     reply.header(CONTENT_TYPE, "application/json").body(Either::Left(text.into()))
 }
 
+/// A streamed body: the same event at each tick, and `[DONE]` at the last.
 struct Events {
     event: Bytes,
     left: u32,

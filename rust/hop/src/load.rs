@@ -17,8 +17,10 @@ use tokio::net::TcpStream;
 use tokio::task::{JoinSet, spawn_local};
 use tokio::time::{Instant, sleep_until};
 
-/// Few enough that a peer which keeps every prompt it sees is not swamped.
+/// Distinct prompts. They are few enough not to swamp a peer that keeps every prompt that it sees.
 const PROMPTS: usize = 256;
+/// Of the linear congruential generator that chooses words. Its top three bits are an index into `WORDS`.
+const LCG_MULTIPLIER: u64 = 6_364_136_223_846_793_005;
 const WORDS: [&str; 8] = [" the", " harbour", " of", " winter", " and", " engine,", " a", " report."];
 
 #[derive(Clone, Copy, Deserialize)]
@@ -33,6 +35,7 @@ pub struct Config {
     rate: Option<f64>,
 }
 
+/// What all the connections have measured together.
 #[derive(Default)]
 struct Tally {
     latencies: Vec<Duration>,
@@ -59,11 +62,19 @@ pub async fn run(config: Config) -> Result<(), Box<dyn Error>> {
     latencies.sort_unstable();
     let at = |percent: usize| latencies.get(latencies.len() * percent / 100).map(Duration::as_secs_f64);
     let (seconds, failures) = (start.elapsed().as_secs_f64(), failures + broken as u64);
-    let result = json!({"requests": latencies.len(), "events": events, "failures": failures, "seconds": seconds, "p50": at(50), "p99": at(99)});
+    let result = json!({
+        "requests": latencies.len(),
+        "events": events,
+        "failures": failures,
+        "seconds": seconds,
+        "p50": at(50),
+        "p99": at(99),
+    });
     println!("{result}");
     Ok(())
 }
 
+/// Sends requests one after another on connection number `index`, until the time is up.
 async fn user(
     index: usize,
     mut sender: SendRequest<Full<Bytes>>,
@@ -94,6 +105,7 @@ async fn user(
         let mut tally = tally.borrow_mut();
         if reply.status().is_success() {
             tally.latencies.push(sent.elapsed());
+            // An event is one line and a blank one.
             tally.events += line_ends / 2;
         } else {
             tally.failures += 1;
@@ -107,8 +119,8 @@ fn body(seed: u64, config: Config) -> Bytes {
     let (mut prompt, mut state) = (String::new(), 1u64);
     while prompt.len() < config.prompt_bytes {
         let own = if prompt.len() < config.prompt_bytes / 4 { 0 } else { seed };
-        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(2 * own + 1);
-        prompt += WORDS[(state >> 61) as usize];
+        state = state.wrapping_mul(LCG_MULTIPLIER).wrapping_add(2 * own + 1);
+        prompt += WORDS[(state >> (u64::BITS - WORDS.len().ilog2())) as usize];
     }
     json!({"model": "sim-model", "prompt": prompt, "max_tokens": 256, "stream": config.stream})
         .to_string()

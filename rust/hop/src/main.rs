@@ -1,4 +1,5 @@
-//! The two ends of a gateway's benchmark. Both must cost far less than any gateway between them.
+//! The two ends of `make bench`: a load generator, and replicas that answer at once. Both must use far less
+//! CPU than any gateway between them, so that the gateway is what is measured.
 //!
 //! `kvgate-hop backend JSON` serves until it is killed. `kvgate-hop load JSON` prints its result as JSON.
 

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use kvgate_sim::{DeltaKind, EngineKind, SimConfig};
 use serde::{Deserialize, Serialize};
+use strum::IntoEnumIterator;
 
 use crate::error::ReplayError;
 
@@ -14,36 +15,47 @@ pub(crate) const MAX_SECONDS: f64 = 30.0 * 86_400.0;
 /// The most requests in a run. A run keeps a record of each, so this bounds its memory and every queue in it.
 pub(crate) const MAX_REQUESTS: usize = 5_000_000;
 
-/// A kind of traffic. Each has a fleet, a rate and a duration of its own.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+/// A kind of traffic. Each has a default fleet, rate and duration of its own.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, strum::EnumIter, strum::IntoStaticStr,
+)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum Workload {
-    /// Unique prompts, a fifth of them long, on small KV pools of uneven size.
-    Pools,
     /// Short questions on 64 shared documents.
     #[default]
     Documents,
     /// 64 growing chats behind one long system prompt.
     Agents,
-    /// The Mooncake JSONL file named by [`ReplayConfig::trace`].
-    Mooncake,
+    /// Unique prompts, a fifth of them long, on small KV caches of uneven size.
+    Pools,
+    /// The tenant `flood` sends twice what the fleet can serve; `light` sends a twentieth of the requests.
+    Tenants,
+    /// 5,000 requests at once.
+    Batch,
+    /// Embedding requests, which have a prefill and no output.
+    Embeddings,
+    /// Unique prompts on KV caches of a million tokens.
+    Unique,
+    /// Replicas that run out of sequence slots (32) long before their KV caches (a million tokens).
+    Slots,
+    /// 50 adapters on four adapter slots.
+    Lora,
     /// `max_tokens` of 32,768, and heavy-tailed outputs of 2,000 to 30,000 tokens.
     Reasoning,
     /// `max_tokens` of 32,768, and outputs of a few hundred tokens.
     ReasoningShort,
-    /// 5,000 requests at once.
-    Batch,
-    Embeddings,
-    /// Unique prompts on pools of a million tokens.
-    Unique,
-    /// 32 sequence slots on pools of a million tokens.
-    Slots,
-    /// 50 adapters on four adapter slots.
-    Lora,
     /// Conversations of 50,000 to 150,000 tokens, with pauses for tools.
     LongAgents,
-    /// The tenant `flood` sends twice what the fleet can serve; `light` sends a twentieth of the requests.
-    Tenants,
+    /// The Mooncake JSONL file named by [`ReplayConfig::trace`].
+    Mooncake,
+}
+
+impl Workload {
+    /// The names of the workloads that need no trace file, the default first.
+    pub fn built_in_names() -> Vec<&'static str> {
+        Self::iter().filter(|&workload| workload != Self::Mooncake).map(Into::into).collect()
+    }
 }
 
 /// The requests of a replay, its fleet, and what counts as on time. Times are in seconds.
@@ -65,11 +77,11 @@ pub struct ReplayConfig {
     /// Output lengths are multiplied by this from half way through, up to the output limit.
     pub output_growth: f64,
 
-    /// On the virtual clock, one request in this many goes straight to the first replica.
+    /// On the virtual clock, one request in this many bypasses the scheduler and goes to the first backend.
     pub bypass_every: Option<u64>,
 
     pub trace: Option<PathBuf>,
-    /// Multiplies a trace's prompt lengths, and the KV pools of its default fleet.
+    /// Multiplies a trace's prompt lengths, and the KV caches of its default fleet.
     pub input_scale: f64,
     /// Multiplies a trace's output lengths, and its default output limit of 2,048.
     pub output_scale: f64,
@@ -82,10 +94,10 @@ pub struct ReplayConfig {
     pub tokens_per_event: Option<u32>,
     pub delta: Option<DeltaKind>,
 
-    /// A request is on time if its first token comes within this...
+    /// A request is on time only if its first token comes within this time.
     pub ttft_limit: f64,
-    /// ...and the rest at a mean gap of at most this. If it is not streamed, the whole reply has
-    /// `ttft_limit` plus this for each token.
+    /// Its mean gap between tokens must also be at most this. A reply that is not streamed must instead be
+    /// complete within `ttft_limit` plus this for each token.
     pub token_gap_limit: f64,
 }
 

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+/// A problem with the run as a whole. A request that fails is not one: the report counts it.
 #[derive(Debug, thiserror::Error)]
 pub enum ReplayError {
     #[error("{field} {problem}")]

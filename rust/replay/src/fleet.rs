@@ -6,6 +6,10 @@ use crate::config::{ReplayConfig, Workload};
 use crate::error::ReplayError;
 
 const REPLICAS: usize = 4;
+const LORA_ADAPTERS: usize = 50;
+/// Each replica's KV cache for a trace at full size. It shrinks with `input_scale`, down to the minimum.
+const TRACE_KV_TOKENS: f64 = 640_000.0;
+const MIN_TRACE_KV_TOKENS: f64 = 10_000.0;
 
 /// The replicas that [`crate::run_virtual`] simulates. Serve the same ones to compare a run over HTTP.
 pub fn fleet(config: &ReplayConfig) -> Result<Vec<SimConfig>, ReplayError> {
@@ -34,24 +38,27 @@ pub fn fleet(config: &ReplayConfig) -> Result<Vec<SimConfig>, ReplayError> {
 }
 
 fn default_fleet(config: &ReplayConfig) -> Vec<SimConfig> {
-    let pool = |kv_tokens| SimConfig { kv_tokens, ..SimConfig::default() };
+    let with_cache = |kv_tokens| SimConfig { kv_tokens, ..SimConfig::default() };
     let replica = match config.workload {
-        Workload::Pools => return [10_432, 10_432, 10_432, 31_296].map(pool).into(),
-        Workload::Documents | Workload::Agents | Workload::Embeddings | Workload::Tenants => pool(40_000),
+        Workload::Pools => return [10_432, 10_432, 10_432, 31_296].map(with_cache).into(),
+        Workload::Documents | Workload::Agents | Workload::Embeddings | Workload::Tenants => {
+            with_cache(40_000)
+        }
         Workload::Mooncake => {
-            let kv_tokens = (640_000.0 * config.input_scale).max(10_000.0) as u32;
-            SimConfig { max_model_len: kv_tokens, ..pool(kv_tokens) }
+            let kv_tokens = (TRACE_KV_TOKENS * config.input_scale).max(MIN_TRACE_KV_TOKENS) as u32;
+            SimConfig { max_model_len: kv_tokens, ..with_cache(kv_tokens) }
         }
         Workload::Reasoning | Workload::ReasoningShort => {
-            SimConfig { max_model_len: 65_536, ..pool(200_000) }
+            SimConfig { max_model_len: 65_536, ..with_cache(200_000) }
         }
-        Workload::Batch => pool(80_000),
-        Workload::Unique => pool(1_000_000),
-        Workload::Slots => SimConfig { max_running: 32, ..pool(1_000_000) },
-        Workload::Lora => {
-            SimConfig { adapters: (0..50).map(|index| format!("adapter-{index}")).collect(), ..pool(80_000) }
-        }
-        Workload::LongAgents => SimConfig { max_model_len: 200_000, ..pool(600_000) },
+        Workload::Batch => with_cache(80_000),
+        Workload::Unique => with_cache(1_000_000),
+        Workload::Slots => SimConfig { max_running: 32, ..with_cache(1_000_000) },
+        Workload::Lora => SimConfig {
+            adapters: (0..LORA_ADAPTERS).map(|index| format!("adapter-{index}")).collect(),
+            ..with_cache(80_000)
+        },
+        Workload::LongAgents => SimConfig { max_model_len: 200_000, ..with_cache(600_000) },
     };
     vec![replica; REPLICAS]
 }

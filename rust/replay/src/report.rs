@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 use crate::config::{ReplayConfig, Workload};
 use crate::workload::Request;
 
-const VERSION: u32 = 1;
-const BUCKET_EDGES: [u32; 3] = [1024, 4096, 16_384];
+const REPORT_VERSION: u32 = 1;
+const PROMPT_BUCKET_EDGE_TOKENS: [u32; 3] = [1024, 4096, 16_384];
 
-/// The result of a run. Times are in seconds, shares run from 0 to 1, and what was not measured is null.
+/// The result of a run. Times are in seconds, fractions run from 0 to 1, and what was not measured is null.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub struct Report {
     /// Rises when a field changes its meaning or goes.
@@ -53,7 +53,7 @@ pub struct Summary {
     /// Answered with 429 or 503.
     pub refused: u64,
     pub failed: u64,
-    /// The share of `sent` that completed on time.
+    /// The fraction of `sent` that completed on time.
     pub on_time: Option<f64>,
     /// Of completed streams.
     pub ttft: Option<Percentiles>,
@@ -65,11 +65,12 @@ pub struct Summary {
     pub retry_after: Option<Percentiles>,
     /// The tokens of all completed requests, over [`Report::elapsed`].
     pub output_tokens_per_s: f64,
-    /// The share of prompt tokens that came from a prefix cache.
+    /// The fraction of prompt tokens that came from a prefix cache.
     pub hit_rate: Option<f64>,
     pub preemptions: Option<u64>,
 }
 
+/// A distribution of times, in seconds.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 pub struct Percentiles {
     pub p50: f64,
@@ -79,7 +80,7 @@ pub struct Percentiles {
 }
 
 impl Percentiles {
-    /// By nearest rank.
+    /// By the nearest-rank method, so each percentile is one of `times`. `None` if there are none.
     pub(crate) fn of(times: impl Iterator<Item = Duration>) -> Option<Self> {
         let mut times: Vec<_> = times.collect();
         times.sort_unstable();
@@ -91,6 +92,7 @@ impl Percentiles {
 /// What became of one request.
 #[derive(Clone, Debug)]
 pub(crate) struct Record {
+    /// When it arrived, since the start of the run.
     at: Duration,
     tenant: &'static str,
     prompt_tokens: u32,
@@ -107,15 +109,22 @@ pub(crate) enum Outcome {
     Failed(String),
 }
 
-/// Times count from the request's arrival.
+/// A prompt's length, and how much of it came from the prefix cache, as the engine counted them.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct CacheHit {
+    pub cached_tokens: u32,
+    pub prompt_tokens: u32,
+}
+
+/// A reply that reached its end. Times count from the request's arrival.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Completion {
     /// `None` unless streamed.
     pub first_token: Option<Duration>,
     pub last_token: Duration,
     pub output_tokens: u32,
-    /// Cached and total prompt tokens, as the engine counted them.
-    pub hit: Option<(u32, u32)>,
+    /// `None` if the reply did not report it.
+    pub hit: Option<CacheHit>,
     pub preemptions: Option<u32>,
 }
 
@@ -172,8 +181,8 @@ impl Run<'_> {
         let elapsed = (ends.max().unwrap_or(first) - first).as_secs_f64();
 
         let bucket = |index: usize| {
-            let from = index.checked_sub(1).map_or(0, |previous| BUCKET_EDGES[previous]);
-            let below = BUCKET_EDGES.get(index).copied();
+            let from = index.checked_sub(1).map_or(0, |previous| PROMPT_BUCKET_EDGE_TOKENS[previous]);
+            let below = PROMPT_BUCKET_EDGE_TOKENS.get(index).copied();
             let sizes = from..below.unwrap_or(u32::MAX);
             PromptBucket {
                 from,
@@ -191,7 +200,7 @@ impl Run<'_> {
             }
         }
         Report {
-            version: VERSION,
+            version: REPORT_VERSION,
             simulated: self.simulated,
             workload: self.config.workload,
             seed: self.config.seed,
@@ -199,7 +208,7 @@ impl Run<'_> {
             warm_up: self.warm_up.as_secs_f64(),
             elapsed,
             overall: self.summary(elapsed, |_| true),
-            by_prompt_size: (0..=BUCKET_EDGES.len()).map(bucket).collect(),
+            by_prompt_size: (0..=PROMPT_BUCKET_EDGE_TOKENS.len()).map(bucket).collect(),
             by_tenant: tenants.into_iter().map(of_tenant).collect(),
             failures,
             send_lag: None,
@@ -224,7 +233,9 @@ impl Run<'_> {
         let tokens: u64 =
             group().filter_map(Record::completion).map(|done| u64::from(done.output_tokens)).sum();
         let hits = completed().try_fold((0.0, 0.0), |(cached, prompt), completion| {
-            completion.hit.map(|hit| (cached + f64::from(hit.0), prompt + f64::from(hit.1)))
+            completion
+                .hit
+                .map(|hit| (cached + f64::from(hit.cached_tokens), prompt + f64::from(hit.prompt_tokens)))
         });
         let preemptions: Option<u64> =
             completed().map(|completion| completion.preemptions.map(u64::from)).sum();
@@ -250,7 +261,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn on_time_needs_both_a_prompt_first_token_and_a_steady_rest() {
+    fn a_reply_is_on_time_only_within_both_the_ttft_and_the_token_gap_limit() {
         for (first_ms, last_ms, output_tokens, on_time) in [
             (Some(1000), 1600, 11, true),
             (Some(1001), 1100, 11, false),

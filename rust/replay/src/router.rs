@@ -8,6 +8,7 @@ use kvgate_sim::EngineKind;
 /// Counts up from zero, in order of arrival.
 pub type RequestId = u64;
 
+/// The two APIs that workloads call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RequestKind {
     Chat,
@@ -23,20 +24,22 @@ impl RequestKind {
     }
 }
 
-/// What discovery would find out. Each data-parallel rank is a replica of its own.
+/// What a gateway's control plane would learn about one backend: a replica, or one data-parallel rank of it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct BackendFacts {
     pub engine: EngineKind,
-    /// As reported: it includes the block that vLLM holds back.
+    /// The size of the KV cache as the engine reports it, with the block that vLLM keeps for itself.
     pub kv_tokens: u32,
     pub block_size: u32,
+    /// The context limit, in tokens.
     pub context: u32,
-    /// vLLM does not tell.
+    /// The most sequences in a batch. vLLM does not report it.
     pub max_running: Option<u32>,
     /// The base model, then its adapters.
     pub models: Vec<String>,
 }
 
+/// A request as it reaches the gateway.
 #[derive(Clone, Copy, Debug)]
 pub struct Arrival<'a> {
     pub id: RequestId,
@@ -54,6 +57,7 @@ impl Arrival<'_> {
     }
 }
 
+/// The `usage` object of a reply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ReportedUsage {
     pub prompt_tokens: u32,
@@ -61,16 +65,16 @@ pub struct ReportedUsage {
     pub completion_tokens: u32,
 }
 
-/// A part of a stream.
+/// The part of a streamed reply that reaches the gateway after one step of the engine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct StreamChunk {
-    /// All that are on the wire: the role, finish and usage events too, and `[DONE]`.
+    /// Its SSE events, including those that carry no token: role, finish, usage and `[DONE]`.
     pub events: u32,
     /// The bytes of generated text in them.
     pub text: u32,
 }
 
-/// One reading of a replica's `/metrics`.
+/// One reading of a backend's metrics.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Scrape {
     pub running: u32,
@@ -83,12 +87,12 @@ pub struct Scrape {
     pub generated_tokens: u64,
 }
 
-/// The fate of a request that the router holds.
+/// What the router does with a request that it holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RouterAction {
     /// `backend` is an index into the list given to [`Router::start`].
     Dispatch { id: RequestId, backend: usize },
-    /// 429: a refusal.
+    /// Answers 429, because of overload.
     Refuse { id: RequestId, retry_after: Duration },
     /// Any other error of the gateway's own, such as 400 for a prompt that can never fit.
     Fail { id: RequestId, status: u16 },
@@ -96,12 +100,12 @@ pub enum RouterAction {
 
 /// A gateway on the virtual clock. `now` is the time since the start of the run.
 ///
-/// The driver calls [`Router::start`] once. From then on it reports what happens, calls [`Router::poll`] until
-/// that returns `None`, asks [`Router::wake_at`], and moves the clock on. The router holds a request from its
-/// arrival until it decides on it.
+/// The driver calls [`Router::start`] once. From then on it reports what happens, calls [`Router::poll`]
+/// until that returns `None`, asks [`Router::wake_at`], and moves the clock on. The router holds a request
+/// from its arrival until it decides on it.
 #[expect(unused_variables, reason = "a router need not listen to everything")]
 pub trait Router {
-    fn start(&mut self, replicas: &[BackendFacts]);
+    fn start(&mut self, backends: &[BackendFacts]);
 
     fn arrive(&mut self, now: Duration, arrival: &Arrival<'_>);
 
@@ -117,7 +121,7 @@ pub trait Router {
         false
     }
 
-    /// Called for each replica once a second.
+    /// Called for each backend once a second.
     fn scrape(&mut self, now: Duration, backend: usize, scrape: Scrape) {}
 
     fn poll(&mut self, now: Duration) -> Option<RouterAction>;
@@ -128,17 +132,17 @@ pub trait Router {
     }
 }
 
-/// Sends each request at once to the next replica in turn.
+/// Sends each request at once to the next backend in turn.
 #[derive(Debug, Default)]
 pub struct RoundRobin {
-    replicas: u64,
+    backends: u64,
     /// Emptied by the polls that follow each arrival.
     arrived: VecDeque<RequestId>,
 }
 
 impl Router for RoundRobin {
-    fn start(&mut self, replicas: &[BackendFacts]) {
-        self.replicas = replicas.len() as u64;
+    fn start(&mut self, backends: &[BackendFacts]) {
+        self.backends = backends.len() as u64;
     }
 
     fn arrive(&mut self, _: Duration, arrival: &Arrival<'_>) {
@@ -148,6 +152,6 @@ impl Router for RoundRobin {
     fn poll(&mut self, _: Duration) -> Option<RouterAction> {
         self.arrived
             .pop_front()
-            .map(|id| RouterAction::Dispatch { id, backend: (id % self.replicas) as usize })
+            .map(|id| RouterAction::Dispatch { id, backend: (id % self.backends) as usize })
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use kvgate_replay::{
     Arrival, BackendFacts, ReplayConfig, ReplayError, Report, ReportedUsage, RequestId, RoundRobin, Router,
-    RouterAction, Scrape, StreamChunk, fleet, run_virtual,
+    RouterAction, Scrape, StreamChunk, Workload, fleet, run_virtual,
 };
 use serde_json::{Value, json};
 
@@ -17,7 +17,8 @@ fn round_robin(settings: Value) -> Result<Report, ReplayError> {
     run_virtual(&config(settings), &mut RoundRobin::default(), || false)
 }
 
-/// Sends everything to the first replica after `delay`, or does what `decide` says, and notes what it is told.
+/// Sends everything to the first replica after `delay`, or does what `decide` says, and notes what it is
+/// told.
 #[derive(Default)]
 struct Spy {
     delay: Duration,
@@ -84,6 +85,15 @@ fn replay_trace(name: &str, lines: &str, mut settings: Value) -> Result<(Report,
     let report = run_virtual(&config(settings), &mut spy, || false);
     std::fs::remove_file(path).unwrap();
     Ok((report?, spy))
+}
+
+#[test]
+fn every_built_in_name_is_a_workload_that_needs_no_trace_and_the_first_is_the_default() {
+    let names = Workload::built_in_names();
+    assert_eq!(json!(names[0]), json!(Workload::default()));
+    for name in names {
+        assert!(round_robin(json!({"workload": name, "rate": 1, "duration": 0.01})).is_ok(), "{name}");
+    }
 }
 
 #[test]

@@ -5,15 +5,22 @@ use serde::{Deserialize, Serialize};
 use crate::fault::Fault;
 use crate::rejection::Rejection;
 
-/// Keeps the block tables of one replica under a gigabyte.
+/// KV blocks over all of a replica's ranks. It keeps the replica's own memory under a gigabyte.
 const MAX_BLOCKS: u64 = 1 << 24;
+const MIN_KV_TOKENS: u64 = 16;
+const MAX_KV_TOKENS: u64 = 1 << 30;
 const MAX_RANKS: u32 = 256;
-/// Keeps every step's duration representable, whatever the batch.
-const MAX_TIME: f64 = 1e6;
+/// The largest value of a time setting, in that setting's own unit. With it, the duration of a step fits in a
+/// `Duration` whatever the batch.
+const MAX_TIME_SETTING: f64 = 1e6;
+/// How many tokens short of the context limit each engine's longest accepted prompt is.
+const VLLM_PROMPT_MARGIN_TOKENS: u32 = 1;
+const SGLANG_PROMPT_MARGIN_TOKENS: u32 = 6;
 
-/// Whose scheduler and HTTP dialect a replica has.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+/// The engine whose scheduler and HTTP API a replica imitates.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, strum::VariantNames)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum EngineKind {
     #[default]
     Vllm,
@@ -30,7 +37,7 @@ pub enum DeltaKind {
     ToolCall,
 }
 
-/// One replica. Capacities and limits are per data-parallel rank.
+/// The settings of one replica. Capacities and limits are per data-parallel rank.
 ///
 /// A step takes `step_ms`, plus `prefill_us` for each prefilled token, plus `sequence_us` for each decoding
 /// sequence and `context_us` for each token of its context.
@@ -39,20 +46,24 @@ pub enum DeltaKind {
 pub struct SimConfig {
     pub engine: EngineKind,
     pub model: String,
-    /// The KV pool, rounded down to whole blocks.
+    /// The size of the KV cache. It is rounded down to whole blocks.
     pub kv_tokens: u32,
+    /// Tokens in one KV block, which SGLang calls a page.
     pub block_size: u32,
-    /// The context limit. A smaller pool lowers it: see [`SimConfig::context`].
+    /// The context limit. A smaller KV cache lowers it: see [`SimConfig::context`].
     pub max_model_len: u32,
+    /// The most sequences in one batch.
     pub max_running: u32,
-    /// vLLM counts running and waiting requests against this, SGLang only waiting ones.
+    /// Beyond this many requests the engine answers 503. vLLM counts running and waiting requests, and SGLang
+    /// only waiting ones.
     pub max_queued: Option<u32>,
-    /// The token budget of one step.
+    /// The most tokens that one step computes. A longer prompt is prefilled over several steps.
     pub prefill_chunk: u32,
     pub step_ms: f64,
     pub prefill_us: f64,
     pub context_us: f64,
     pub sequence_us: f64,
+    /// Data-parallel ranks, each with its own scheduler and KV cache.
     pub ranks: u32,
     /// Names of the LoRA adapters served beside `model`.
     pub adapters: Vec<String>,
@@ -125,15 +136,15 @@ impl SimConfig {
             ("sequence_us", self.sequence_us),
             ("adapter_load_ms", self.adapter_load_ms),
         ] {
-            if !(0.0..=MAX_TIME).contains(&value) {
-                return fail(field, format!("must be between 0 and {MAX_TIME}, got {value}"));
+            if !(0.0..=MAX_TIME_SETTING).contains(&value) {
+                return fail(field, format!("must be between 0 and {MAX_TIME_SETTING}, got {value}"));
             }
         }
         if self.ranks > MAX_RANKS {
             return fail("ranks", format!("must be at most {MAX_RANKS}, got {}", self.ranks));
         }
-        let least = (2 * u64::from(self.block_size)).max(16);
-        let most = (MAX_BLOCKS / u64::from(self.ranks) * u64::from(self.block_size)).min(1 << 30);
+        let least = (2 * u64::from(self.block_size)).max(MIN_KV_TOKENS);
+        let most = (MAX_BLOCKS / u64::from(self.ranks) * u64::from(self.block_size)).min(MAX_KV_TOKENS);
         if !(least..=most).contains(&self.kv_tokens.into()) {
             let (size, got) = (self.block_size, self.kv_tokens);
             return fail("kv_tokens", format!("must be {least} to {most} with blocks of {size}, got {got}"));
@@ -149,26 +160,26 @@ impl SimConfig {
         Ok(())
     }
 
-    /// The pool as the engine reports it: whole blocks only.
+    /// The size of the KV cache as the engine reports it: whole blocks only.
     pub fn kv_capacity_tokens(&self) -> u32 {
         self.kv_tokens / self.block_size * self.block_size
     }
 
-    /// The blocks that requests can use. vLLM holds one back.
+    /// The blocks that requests can use. vLLM keeps one for itself, as its null block.
     pub(crate) fn usable_blocks(&self) -> u32 {
         self.kv_tokens / self.block_size - u32::from(self.engine == EngineKind::Vllm)
     }
 
-    /// The context limit in force: one sequence cannot outgrow the pool.
+    /// The context limit in force, in tokens. One sequence cannot be larger than the KV cache.
     pub fn context(&self) -> u32 {
         self.max_model_len.min(self.usable_blocks() * self.block_size)
     }
 
-    /// The longest prompt that is accepted.
+    /// The longest prompt that is accepted, in tokens.
     pub(crate) fn max_prompt(&self) -> u32 {
         match self.engine {
-            EngineKind::Vllm => self.context() - 1,
-            EngineKind::Sglang => self.context() - 6,
+            EngineKind::Vllm => self.context() - VLLM_PROMPT_MARGIN_TOKENS,
+            EngineKind::Sglang => self.context() - SGLANG_PROMPT_MARGIN_TOKENS,
         }
     }
 

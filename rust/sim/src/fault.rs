@@ -1,13 +1,16 @@
-//! The ways in which a replica can run out of GPU memory outside its KV pool.
+//! The ways in which a replica can run out of GPU memory outside its KV cache.
 
 use serde::{Deserialize, Serialize};
 
-/// What a step may hold under a fault. A lower `prefill_chunk` or `max_running` cures it, as on a GPU.
-const PREFILL_TOKENS: u32 = 1024;
-const SEQUENCES: u32 = 4;
+/// The most that a step can compute under [`Fault::Prefill`] and [`Fault::Batch`]. As on a GPU, lowering
+/// `prefill_chunk` or `max_running` to these stops the crashes.
+const MAX_SAFE_PREFILL_TOKENS: u32 = 1024;
+const MAX_SAFE_DECODING_SEQUENCES: u32 = 4;
 
-/// What a replica has too little memory for. Only a served replica dies of it; a bare engine steps on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+/// The work that a replica has too little memory for. Only a replica started by [`crate::serve`] crashes: an
+/// [`crate::Engine`] that is stepped directly ignores its fault.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, strum::VariantNames)]
+#[strum(serialize_all = "lowercase")]
 #[serde(rename_all = "lowercase")]
 pub enum Fault {
     /// It dies while it loads the model.
@@ -35,8 +38,8 @@ impl Fault {
     pub(crate) fn strikes(self, batch: Batch) -> bool {
         match self {
             Self::Weights | Self::Graphs => false,
-            Self::Prefill => batch.prefill_tokens > PREFILL_TOKENS,
-            Self::Batch => batch.decoding > SEQUENCES,
+            Self::Prefill => batch.prefill_tokens > MAX_SAFE_PREFILL_TOKENS,
+            Self::Batch => batch.decoding > MAX_SAFE_DECODING_SEQUENCES,
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The errors with which an engine answers a request that it will not run.
 
-/// Why an engine turned a submission away.
+/// Why an engine refused a submission. Counts are in tokens.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Rejection {
     #[error("no model or adapter is named {0:?}")]

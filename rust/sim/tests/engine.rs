@@ -1,4 +1,4 @@
-//! The engine's promises, stepped by hand.
+//! The engine's promises, checked one step at a time.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -59,7 +59,7 @@ fn a_step_costs_its_prefill_chunk_or_its_decoding_context() {
 }
 
 #[test]
-fn hits_are_whole_blocks_short_of_the_last_token_in_one_namespace() {
+fn a_hit_is_whole_blocks_before_the_last_token_with_the_same_salt_and_adapter() {
     for kind in [Vllm, Sglang] {
         let mut engine = engine(kind, 4096);
         let text = prompt(1, 100);
@@ -94,7 +94,7 @@ fn the_oldest_sequence_is_evicted_first_and_from_its_tail() {
 }
 
 #[test]
-fn vllm_preempts_the_newest_and_finishes_everyone() {
+fn vllm_preempts_the_newest_sequence_and_still_finishes_all() {
     let mut engine = engine(Vllm, 1024);
     for id in 0..3 {
         engine.submit(&submission(id, &prompt(id as u32, 300), 200)).unwrap();
@@ -108,7 +108,7 @@ fn vllm_preempts_the_newest_and_finishes_everyone() {
 }
 
 #[test]
-fn a_head_that_does_not_fit_blocks_those_behind_it() {
+fn a_waiting_sequence_that_does_not_fit_blocks_those_behind_it() {
     for kind in [Vllm, Sglang] {
         let mut engine = engine(kind, 1024);
         for (id, length) in [(1, 600), (2, 600), (3, 10)] {
@@ -143,7 +143,7 @@ fn only_vllm_decodes_while_it_prefills() {
 }
 
 #[test]
-fn sglang_retracts_when_outputs_run_to_their_limit_unless_told_that_they_will() {
+fn sglang_retracts_when_outputs_run_to_their_limit_unless_ignore_eos_reserved_them() {
     for ignore_eos in [false, true] {
         let mut engine = engine(Sglang, 2048);
         for id in 0..12 {
@@ -167,7 +167,7 @@ fn a_request_without_an_adapter_slot_is_skipped_and_loads_cost_time() {
 }
 
 #[test]
-fn each_engine_has_its_own_rule_on_overflow() {
+fn each_engine_has_its_own_rule_for_a_request_that_exceeds_the_context() {
     use Rejection::{OutputTooLong, PromptTooLong};
     for (engine, length, max_tokens, expected) in [
         (Vllm, 250, 100, Ok(6)),

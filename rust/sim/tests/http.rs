@@ -1,4 +1,4 @@
-//! The two dialects, over real sockets.
+//! vLLM's and SGLang's HTTP APIs as the simulator serves them, over real sockets.
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -8,6 +8,7 @@ use kvgate_sim::EngineKind::{self, Sglang, Vllm};
 use kvgate_sim::{ChatStreamShape, DeltaKind, Server, SimConfig, serve};
 use serde_json::{Value, json};
 
+/// A replica whose steps take no time.
 fn instant(engine: EngineKind) -> SimConfig {
     SimConfig {
         engine,
@@ -19,7 +20,7 @@ fn instant(engine: EngineKind) -> SimConfig {
     }
 }
 
-/// Its first step outlasts any test.
+/// A replica whose first step outlasts any test.
 fn frozen(engine: EngineKind) -> SimConfig {
     SimConfig { engine, step_ms: 1e6, ..SimConfig::default() }
 }
@@ -102,7 +103,7 @@ fn a_streamed_chat_says_what_the_whole_one_does_in_every_kind_of_delta() {
 }
 
 #[test]
-fn the_next_turn_hits_the_reply_and_tokenize_agrees_with_usage() {
+fn the_next_turn_finds_the_reply_cached_and_tokenize_agrees_with_usage() {
     for engine in [Vllm, Sglang] {
         let server = start(instant(engine));
         let mut body = chat("Tell me a story. [out:100:7]", false);

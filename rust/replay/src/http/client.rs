@@ -1,4 +1,4 @@
-//! A pooled HTTP client for one base URL.
+//! An HTTP client for one base URL, with a connection pool.
 
 use std::error::Error;
 use std::time::Duration;
@@ -21,11 +21,12 @@ pub const TENANT_HEADER: &str = "x-kvgate-tenant";
 const IDLE_TIMEOUT: Duration = Duration::from_secs(2);
 const GET_TIMEOUT: Duration = Duration::from_secs(10);
 /// The most that is kept of a reply, or of one line of a stream.
-pub(super) const MAX_REPLY: usize = 16 << 20;
+pub(super) const MAX_REPLY_BYTES: usize = 16 << 20;
 
+/// Talks to one gateway or replica.
 #[derive(Clone)]
 pub(super) struct Client {
-    pool: legacy::Client<HttpConnector, Full<Bytes>>,
+    connection_pool: legacy::Client<HttpConnector, Full<Bytes>>,
     base: String,
     authorization: Option<HeaderValue>,
 }
@@ -47,7 +48,7 @@ impl Client {
         let mut connector = HttpConnector::new();
         connector.set_nodelay(true);
         Ok(Self {
-            pool: legacy::Client::builder(TokioExecutor::new())
+            connection_pool: legacy::Client::builder(TokioExecutor::new())
                 .pool_timer(TokioTimer::new())
                 .pool_idle_timeout(IDLE_TIMEOUT)
                 .build(connector),
@@ -61,7 +62,7 @@ impl Client {
         let mut request = self.request(Method::POST, kind.path(), body.into());
         request.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
         request.headers_mut().insert(TENANT_HEADER, HeaderValue::from_static(tenant));
-        self.pool.request(request)
+        self.connection_pool.request(request)
     }
 
     /// Whether anything answers at all, with whatever status.
@@ -81,13 +82,14 @@ impl Client {
     }
 
     async fn fetch(&self, path: &str) -> Result<(StatusCode, Bytes), ReplayError> {
-        let exchange = async {
-            let response = self.pool.request(self.request(Method::GET, path, Bytes::new())).await?;
+        let round_trip = async {
+            let response =
+                self.connection_pool.request(self.request(Method::GET, path, Bytes::new())).await?;
             let status = response.status();
-            let body = Limited::new(response.into_body(), MAX_REPLY).collect().await?;
+            let body = Limited::new(response.into_body(), MAX_REPLY_BYTES).collect().await?;
             Ok::<_, Box<dyn Error + Send + Sync>>((status, body.to_bytes()))
         };
-        match tokio::time::timeout(GET_TIMEOUT, exchange).await {
+        match tokio::time::timeout(GET_TIMEOUT, round_trip).await {
             Ok(outcome) => outcome.map_err(|error| self.error(path, root_cause(&*error))),
             Err(_) => Err(self.error(path, format!("no answer within {GET_TIMEOUT:?}"))),
         }

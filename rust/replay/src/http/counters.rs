@@ -21,7 +21,8 @@ impl Counters {
         for replica in replicas {
             let body = replica.get(PATH).await?;
             let text = String::from_utf8_lossy(&body);
-            // SGLang leaves a counter out until it first rises, so only the prefix shows that zero is true.
+            // SGLang leaves a counter out until it first rises, so a missing counter means zero. That holds
+            // only if the page is an engine's at all.
             if !text.lines().any(|line| line.starts_with("vllm:") || line.starts_with("sglang:")) {
                 return Err(replica.error(PATH, "has neither vLLM's metrics nor SGLang's".into()));
             }

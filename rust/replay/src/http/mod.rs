@@ -21,10 +21,13 @@ use crate::error::ReplayError;
 use crate::fleet::fleet;
 use crate::report::{Outcome, Percentiles, Record, Report, Run};
 use crate::stop::STOP_POLL_INTERVAL;
-use crate::workload::{Envelope, Schedule};
+use crate::workload::{BodyWriter, Schedule};
 
-/// Each open request holds a local port, and Linux offers about 28,000 for one destination.
+/// Each open request uses a local port, and Linux offers about 28,000 for one destination.
 const MAX_OPEN_REQUESTS: usize = 25_000;
+/// Upper estimates, with which a body is written without growing its buffer.
+const BODY_BYTES_PER_TOKEN: usize = 5;
+const BODY_OVERHEAD_BYTES: usize = 256;
 
 /// Where [`run_http`] sends its requests.
 #[derive(Clone, PartialEq, Deserialize, Serialize)]
@@ -98,7 +101,7 @@ async fn replay(config: &ReplayConfig, endpoint: &HttpEndpoint) -> Result<Report
     let start = Instant::now();
     let sender = Sender {
         client,
-        envelope: Envelope::new(config, &model, &fleet[0].adapters),
+        body_writer: BodyWriter::new(config, &model, &fleet[0].adapters),
         event_sizes: fleet.iter().map(|replica| replica.tokens_per_event).collect(),
         start,
         deadline: start + duration + Duration::from_secs_f64(endpoint.straggler_timeout),
@@ -132,11 +135,14 @@ async fn discover_model(client: &Client, preferred: &str) -> Result<String, Repl
     name.map(Into::into).ok_or_else(|| client.error(PATH, "lists no model; name one".into()))
 }
 
+/// The load generator.
 struct Sender {
     client: Client,
-    envelope: Envelope,
+    body_writer: BodyWriter,
+    /// The `tokens_per_event` of each replica.
     event_sizes: Arc<[u32]>,
     start: Instant,
+    /// Requests that are still open then have timed out.
     deadline: Instant,
 }
 
@@ -148,8 +154,8 @@ impl Sender {
         for request in schedule {
             request.write_tokens(&mut tokens);
             let prompt_tokens = tokens.len() as u32;
-            let mut body = String::with_capacity(5 * tokens.len() + 256);
-            self.envelope.write_body(&request, &mut body);
+            let mut body = String::with_capacity(BODY_BYTES_PER_TOKEN * tokens.len() + BODY_OVERHEAD_BYTES);
+            self.body_writer.write_body(&request, &mut body);
 
             let due = self.start + request.at;
             if due > Instant::now() {
@@ -166,8 +172,9 @@ impl Sender {
                 results.push((Record::new(&request, prompt_tokens, outcome), due.elapsed()));
                 continue;
             }
-            let streams = self.envelope.streams(&request);
-            let expected = Expectation { due, streams, output_tokens: request.output().0.length };
+            let streams = self.body_writer.streams(&request);
+            let (asked_for, _) = request.output();
+            let expected = Expectation { due, streams, output_tokens: asked_for.length };
             let response = self.client.post(request.kind(), request.tenant, body);
             let (deadline, event_sizes) = (self.deadline, Arc::clone(&self.event_sizes));
             open.spawn(async move {

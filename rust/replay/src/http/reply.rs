@@ -11,8 +11,8 @@ use serde::de::IgnoredAny;
 use serde_json::Value;
 use tokio::time::Instant;
 
-use super::client::{MAX_REPLY, root_cause};
-use crate::report::{Completion, Outcome};
+use super::client::{MAX_REPLY_BYTES, root_cause};
+use crate::report::{CacheHit, Completion, Outcome};
 
 /// What the sender knows of a reply in advance.
 #[derive(Clone, Copy)]
@@ -56,6 +56,15 @@ struct PromptDetails {
     cached_tokens: Option<u32>,
 }
 
+impl Usage {
+    fn cache_hit(self) -> Option<CacheHit> {
+        Some(CacheHit {
+            cached_tokens: self.prompt_tokens_details?.cached_tokens?,
+            prompt_tokens: self.prompt_tokens?,
+        })
+    }
+}
+
 impl Delta {
     fn has_output(&self) -> bool {
         [&self.content, &self.reasoning, &self.reasoning_content]
@@ -81,7 +90,7 @@ pub(super) async fn read(response: ResponseFuture, expected: Expectation, event_
         return read_stream(body, expected, event_sizes).await;
     }
     // An error's body is read too, so that its connection can be used again.
-    let body = Limited::new(body, MAX_REPLY).collect().await;
+    let body = Limited::new(body, MAX_REPLY_BYTES).collect().await;
     if !head.status.is_success() {
         let seconds = head.headers.get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
         let retry_after = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
@@ -107,7 +116,7 @@ fn completed(
         first_token,
         last_token,
         output_tokens: usage.and_then(|usage| usage.completion_tokens).unwrap_or(estimate),
-        hit: usage.and_then(|usage| usage.prompt_tokens_details?.cached_tokens.zip(usage.prompt_tokens)),
+        hit: usage.and_then(Usage::cache_hit),
         preemptions: None,
     })
 }
@@ -122,7 +131,7 @@ async fn read_stream(mut body: Incoming, expected: Expectation, event_sizes: &[u
     stream.conclude(expected.output_tokens, event_sizes)
 }
 
-/// Times count from when the request was due.
+/// What has been read of a streamed reply. Times count from when the request was due.
 #[derive(Default)]
 struct Stream {
     /// The start of a line whose end has not come.
@@ -148,7 +157,7 @@ impl Stream {
             bytes = &bytes[end + 1..];
         }
         self.partial.extend_from_slice(bytes);
-        if self.partial.len() > MAX_REPLY { Err(failed("unreadable event")) } else { Ok(()) }
+        if self.partial.len() > MAX_REPLY_BYTES { Err(failed("unreadable event")) } else { Ok(()) }
     }
 
     fn line(&mut self, line: &[u8], now: Duration) -> Result<(), Outcome> {
@@ -175,8 +184,9 @@ impl Stream {
 
     fn conclude(self, expected_tokens: u32, event_sizes: &[u32]) -> Outcome {
         let Some(done) = self.done else { return failed("cut stream") };
-        // Without usage, the events either add up to the reply that a simulated replica was asked for, or come
-        // from a real engine, which sends about one token in each.
+        // Without `usage`, the output's length has to be estimated. If the count of events is what a
+        // simulated replica would send for the reply that was asked for, the length is that reply's.
+        // Otherwise the server is a real engine, which sends about one token in each event.
         let as_asked =
             |&size: &u32| self.token_events == 1 + expected_tokens.saturating_sub(1).div_ceil(size);
         let estimate = if event_sizes.iter().any(as_asked) { expected_tokens } else { self.token_events };
@@ -198,7 +208,8 @@ mod tests {
     const BUSY: &str = "data: {\"error\": {\"code\": 503}}\n\n";
     const DONE: &str = "data: [DONE]\n\n";
 
-    /// Event number `n` arrives at second `n`, a few bytes at a time. Nine tokens are expected, four an event.
+    /// Event number `n` arrives at second `n`, a few bytes at a time. Nine tokens are expected, four an
+    /// event.
     fn outcome(events: &[&str]) -> Outcome {
         let mut stream = Stream::default();
         let fed = events.iter().zip(0..).try_for_each(|(event, second)| {

@@ -1,4 +1,4 @@
-//! A simulated engine as the virtual run sees it.
+//! One simulated engine, stepped on the virtual clock.
 
 use std::time::Duration;
 
@@ -10,6 +10,7 @@ use kvgate_sim::{
 use crate::router::{BackendFacts, RequestId, Scrape};
 use crate::workload::Request;
 
+/// A replica, or one data-parallel rank of it.
 pub(super) struct Backend {
     engine: Engine,
     pub shape: ChatStreamShape,
@@ -80,7 +81,7 @@ impl Backend {
         })
     }
 
-    /// Unless it is in the middle of a step, hands out the last step's progress and starts the next.
+    /// Unless it is in the middle of a step, passes the last step's progress to `send` and starts the next.
     pub fn advance(&mut self, now: Duration, send: impl FnMut(Progress)) {
         if self.step_end.is_none_or(|end| end <= now) {
             self.progress.drain(..).for_each(send);

@@ -1,8 +1,8 @@
 //! Plays a workload through a [`Router`] against simulated engines, jumping from one event to the next.
 
 mod backend;
+mod link;
 
-use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
@@ -10,18 +10,18 @@ use kvgate_sim::Progress;
 use kvgate_sim::text::Token;
 
 use self::backend::Backend;
+use self::link::Link;
 use crate::config::ReplayConfig;
 use crate::error::ReplayError;
 use crate::fleet::fleet;
-use crate::report::{Completion, Outcome, Record, Report, Run};
+use crate::report::{CacheHit, Completion, Outcome, Record, Report, Run};
 use crate::router::{Arrival, ReportedUsage, RequestId, Router, RouterAction, StreamChunk};
 use crate::stop::STOP_POLL_INTERVAL;
-use crate::workload::{Envelope, Request, Schedule};
+use crate::workload::{BodyWriter, Request, Schedule};
 
-/// Between the gateway and a backend, each way.
-const NETWORK_DELAY: Duration = Duration::from_millis(1);
 const SCRAPE_INTERVAL: Duration = Duration::from_secs(1);
-/// Stands in for a wake-up time that has passed already, so that the clock still moves.
+/// If the router asks to be woken at a time that has passed, it is woken this much later, so that the clock
+/// keeps moving.
 const TIMER_TICK: Duration = Duration::from_millis(1);
 /// A router that leaves every backend idle for this long after the last arrival has lost its requests.
 const STALL_LIMIT: Duration = Duration::from_secs(3600);
@@ -65,26 +65,29 @@ struct OpenRequest {
     streamed_tokens: u32,
 }
 
+/// What a backend sends back for a request.
 enum Answer {
     Progress(Progress),
     Error { id: RequestId, status: u16 },
 }
 
+/// The whole simulation: the clients, the router, the network and the backends.
 struct World<'a, R> {
     router: &'a mut R,
     now: Duration,
     schedule: Schedule,
-    envelope: Envelope,
+    body_writer: BodyWriter,
     usage_in_streams: bool,
     backends: Vec<Backend>,
     open_requests: HashMap<RequestId, OpenRequest>,
     records: Vec<Record>,
-    /// On the wire, with the time of delivery. The delay is constant, so both are in order.
-    outbound: VecDeque<(Duration, RequestId, usize)>,
-    inbound: VecDeque<(Duration, usize, Answer)>,
+    /// Each message goes with the index of the backend that it is for, or from.
+    to_backends: Link<(usize, RequestId)>,
+    from_backends: Link<(usize, Answer)>,
     next_scrape: Duration,
+    /// The last time at which a backend was working or a request was still to arrive.
     last_busy: Duration,
-    /// Reused from request to request.
+    /// Buffers, reused from request to request.
     body: String,
     tokens: Vec<Token>,
 }
@@ -94,9 +97,9 @@ impl<'a, R: Router> World<'a, R> {
         let fleet = fleet(config)?;
         let schedule = Schedule::new(config, &fleet[0])?;
         let mut backends = Vec::new();
-        for (index, backend) in fleet.iter().enumerate() {
-            for _ in 0..backend.ranks {
-                let rank = Backend::new(backend, config.usage);
+        for (index, replica) in fleet.iter().enumerate() {
+            for _ in 0..replica.ranks {
+                let rank = Backend::new(replica, config.usage);
                 backends.push(rank.map_err(|source| ReplayError::Replica { index, source })?);
             }
         }
@@ -105,13 +108,13 @@ impl<'a, R: Router> World<'a, R> {
             router,
             now: Duration::ZERO,
             schedule,
-            envelope: Envelope::new(config, &fleet[0].model, &fleet[0].adapters),
+            body_writer: BodyWriter::new(config, &fleet[0].model, &fleet[0].adapters),
             usage_in_streams: config.usage,
             backends,
             open_requests: HashMap::default(),
             records: Vec::new(),
-            outbound: VecDeque::new(),
-            inbound: VecDeque::new(),
+            to_backends: Link::new(),
+            from_backends: Link::new(),
             next_scrape: Duration::ZERO,
             last_busy: Duration::ZERO,
             body: String::new(),
@@ -128,7 +131,7 @@ impl<'a, R: Router> World<'a, R> {
         let wake = self.router.wake_at().map(|at| if at > self.now { at } else { self.now + TIMER_TICK });
         let arrival = self.schedule.next_arrival();
         let step_end = self.backends.iter().filter_map(|backend| backend.step_end).min();
-        let on_the_wire = [self.outbound.front().map(|sent| sent.0), self.inbound.front().map(|sent| sent.0)];
+        let on_the_wire = [self.to_backends.next_arrival(), self.from_backends.next_arrival()];
         let events = [wake, arrival, step_end].into_iter().chain(on_the_wire).flatten();
         let now = events.fold(self.next_scrape, Duration::min);
         self.now = now;
@@ -143,9 +146,7 @@ impl<'a, R: Router> World<'a, R> {
 
         self.run_backends();
         let mut router_has_news = wake == Some(now);
-        while self.inbound.front().is_some_and(|sent| sent.0 <= now)
-            && let Some((_, backend, answer)) = self.inbound.pop_front()
-        {
+        while let Some((backend, answer)) = self.from_backends.receive(now) {
             router_has_news |= self.receive(backend, answer);
         }
         if self.next_scrape == now {
@@ -168,29 +169,25 @@ impl<'a, R: Router> World<'a, R> {
     }
 
     fn run_backends(&mut self) {
-        let delivery = self.now + NETWORK_DELAY;
-        while let Some(&(due, id, backend)) = self.outbound.front()
-            && due <= self.now
-        {
-            self.outbound.pop_front();
+        let now = self.now;
+        while let Some((backend, id)) = self.to_backends.receive(now) {
             let request = &self.open_requests[&id].request;
             request.write_tokens(&mut self.tokens);
             if let Err(status) =
-                self.backends[backend].submit(id, request, self.envelope.model(request), &self.tokens)
+                self.backends[backend].submit(id, request, self.body_writer.model(request), &self.tokens)
             {
-                self.inbound.push_back((delivery, backend, Answer::Error { id, status }));
+                self.from_backends.send(now, (backend, Answer::Error { id, status }));
             }
         }
         for (index, backend) in self.backends.iter_mut().enumerate() {
-            backend.advance(self.now, |progress| {
-                self.inbound.push_back((delivery, index, Answer::Progress(progress)))
-            });
+            backend
+                .advance(now, |progress| self.from_backends.send(now, (index, Answer::Progress(progress))));
         }
     }
 
     fn arrive(&mut self, request: Request) {
         let id = (self.records.len() + self.open_requests.len()) as RequestId;
-        self.envelope.write_body(&request, &mut self.body);
+        self.body_writer.write_body(&request, &mut self.body);
         request.write_tokens(&mut self.tokens);
         let prompt_tokens = self.tokens.len() as u32;
         let body = self.body.as_bytes();
@@ -217,7 +214,7 @@ impl<'a, R: Router> World<'a, R> {
             }
             RouterAction::Dispatch { backend, .. } => {
                 open.backend = Some(backend);
-                self.outbound.push_back((self.now + NETWORK_DELAY, id, backend));
+                self.to_backends.send(self.now, (backend, id));
             }
             RouterAction::Refuse { retry_after, .. } => {
                 self.close(id, Outcome::Refused { retry_after: Some(retry_after) })
@@ -227,7 +224,8 @@ impl<'a, R: Router> World<'a, R> {
         Ok(())
     }
 
-    /// Returns whether the router was told: a reply that is not streamed shows nothing until it ends.
+    /// Passes a backend's answer to the router. Returns false if there was nothing to pass, as when a reply
+    /// that is not streamed has not ended yet.
     fn receive(&mut self, backend: usize, answer: Answer) -> bool {
         let (Answer::Progress(Progress { id, .. }) | Answer::Error { id, .. }) = answer;
         let open =
@@ -243,11 +241,11 @@ impl<'a, R: Router> World<'a, R> {
             }
         };
         let waited = self.now - open.request.at;
-        let streams = self.envelope.streams(&open.request);
+        let streams = self.body_writer.streams(&open.request);
         if streams {
             let (shape, first) = (self.backends[backend].shape, open.first_token.is_none());
-            let text =
-                open.request.output().0.words(open.streamed_tokens..generated).map(str::len).sum::<usize>();
+            let (reply, _) = open.request.output();
+            let text = reply.words(open.streamed_tokens..generated).map(str::len).sum::<usize>();
             let events = 1 + u32::from(first) * shape.opening + finish.map_or(0, |_| shape.closing);
             let chunk = StreamChunk { events, text: text as u32 };
             open.first_token.get_or_insert(waited);
@@ -258,7 +256,8 @@ impl<'a, R: Router> World<'a, R> {
             let OpenRequest { prompt_tokens, first_token, .. } = *open;
             let usage = ReportedUsage { prompt_tokens, cached_tokens: cached, completion_tokens: generated };
             self.router.end(self.now, id, (!streams || self.usage_in_streams).then_some(usage));
-            let (hit, preemptions) = (Some((cached, prompt_tokens)), Some(preemptions));
+            let hit = Some(CacheHit { cached_tokens: cached, prompt_tokens });
+            let preemptions = Some(preemptions);
             let completion =
                 Completion { first_token, last_token: waited, output_tokens: generated, hit, preemptions };
             self.close(id, Outcome::Completed(completion));

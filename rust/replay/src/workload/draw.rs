@@ -10,10 +10,21 @@ use rand_distr::{StandardNormal, Zipf};
 use super::prose::Passage;
 use super::request::{Content, Conversation};
 
+/// The standard deviation of the natural logarithm of an output's length.
 const OUTPUT_SIGMA: f64 = 0.7;
+/// How many different texts a reply of one length can have. The seed is written out in each prompt's marker.
+const REPLY_SEEDS: u32 = 1000;
 
+/// A log-normal distribution of output lengths, cut off at the limit that each request states.
+#[derive(Clone, Copy)]
+pub(super) struct OutputLengths {
+    pub median: f64,
+    pub max_tokens: u32,
+}
+
+/// The seeded generator of everything in a run's requests but their arrival times.
 pub(super) struct Draw {
-    /// A named generator, so that a seed means the same requests on every platform.
+    /// A fixed algorithm and not `StdRng`, so that a seed means the same requests on every platform.
     pub rng: Xoshiro256PlusPlus,
     /// The factor on output lengths now in force.
     pub growth: f64,
@@ -28,7 +39,7 @@ pub(super) struct Output {
 }
 
 impl Output {
-    pub fn of(self, conversation: Conversation) -> Content {
+    pub fn into_chat(self, conversation: Conversation) -> Content {
         Content::Chat { conversation, reply: self.reply, max_tokens: self.max_tokens }
     }
 }
@@ -46,11 +57,11 @@ impl Draw {
 
     /// An index below `count`, the first being the most popular.
     pub fn zipf(&mut self, count: usize, exponent: f64) -> usize {
-        let ranks = Zipf::new(count as f64, exponent).expect("there is something to choose from");
-        (self.rng.sample(ranks) as usize).min(count) - 1
+        let popularity = Zipf::new(count as f64, exponent).expect("there is something to choose from");
+        (self.rng.sample(popularity) as usize).min(count) - 1
     }
 
-    pub fn lognormal_output(&mut self, median: f64, max_tokens: u32) -> Output {
+    pub fn lognormal_output(&mut self, OutputLengths { median, max_tokens }: OutputLengths) -> Output {
         let deviation: f64 = self.rng.sample(StandardNormal);
         self.output(median * (OUTPUT_SIGMA * deviation).exp(), max_tokens)
     }
@@ -58,13 +69,13 @@ impl Draw {
     pub fn output(&mut self, length: f64, max_tokens: u32) -> Output {
         let max_tokens = self.max_tokens.unwrap_or(max_tokens);
         let length = ((length * self.growth).round() as u32).clamp(1, max_tokens);
-        Output { reply: Reply { length, seed: self.rng.random_range(0..1000) }, max_tokens }
+        Output { reply: Reply { length, seed: self.rng.random_range(0..REPLY_SEEDS) }, max_tokens }
     }
 
     /// A chat of one message that shares nothing.
     pub fn unique_chat(&mut self, prompt: RangeInclusive<u32>, output: Output) -> Content {
         let mut conversation = Conversation::default();
         conversation.open("user").ask(self.passage(prompt), output.reply);
-        output.of(conversation)
+        output.into_chat(conversation)
     }
 }

@@ -15,18 +15,20 @@ use rand::{RngExt, SeedableRng};
 use rand_distr::Exp1;
 
 use self::draw::Draw;
-pub(crate) use self::request::{Envelope, Request};
+pub(crate) use self::request::{BodyWriter, Request};
 use self::source::{Draft, Source};
 use crate::config::{MAX_REQUESTS, MAX_SECONDS, ReplayConfig, Workload};
 use crate::error::ReplayError;
+
+const DEFAULT_BATCH_REQUESTS: usize = 5000;
 
 /// The requests of one run, in order of arrival.
 pub(crate) struct Schedule {
     /// Requests arrive for this long.
     pub duration: Duration,
-    /// In seconds.
+    /// The arrival times still to come, in seconds.
     times: std::vec::IntoIter<f64>,
-    /// How many requests arrive once outputs have grown.
+    /// How many requests arrive in the second half of the run, where `output_growth` applies.
     second_half: usize,
     output_growth: f64,
     draw: Draw,
@@ -37,6 +39,7 @@ impl Schedule {
     /// `replica` is the fleet's first, whose adapters the requests name.
     pub fn new(config: &ReplayConfig, replica: &SimConfig) -> Result<Self, ReplayError> {
         let mut draw = Draw::new(config.seed, config.max_tokens);
+        // Takes the workload's default rate, in requests a second, and its default duration, in seconds.
         let poisson = |rate, duration| Timing::poisson(config, rate, duration);
         let (timing, source) = match config.workload {
             Workload::Pools => (poisson(19.0, 30.0)?, synthetic::pools()),
@@ -46,12 +49,13 @@ impl Schedule {
             Workload::Reasoning => (poisson(0.5, 1200.0)?, synthetic::reasoning()),
             Workload::ReasoningShort => (poisson(20.0, 60.0)?, synthetic::reasoning_short()),
             Workload::Batch => {
-                let times = vec![0.0; config.rate.map_or(5000, |size| size.ceil() as usize)];
-                (Timing { times, duration: 0.0 }, synthetic::unique(100..=600, 100.0, 1024))
+                let times =
+                    vec![0.0; config.rate.map_or(DEFAULT_BATCH_REQUESTS, |size| size.ceil() as usize)];
+                (Timing { times, duration: 0.0 }, synthetic::batch())
             }
             Workload::Embeddings => (poisson(200.0, 30.0)?, synthetic::embeddings()),
-            Workload::Unique => (poisson(12.0, 60.0)?, synthetic::unique(500..=4000, 200.0, 2048)),
-            Workload::Slots => (poisson(28.0, 60.0)?, synthetic::unique(100..=600, 200.0, 1024)),
+            Workload::Unique => (poisson(12.0, 60.0)?, synthetic::unique()),
+            Workload::Slots => (poisson(28.0, 60.0)?, synthetic::slots()),
             Workload::Lora if replica.adapters.is_empty() => {
                 return Err(ReplayError::setting("fleet", "must have adapters for the lora workload"));
             }
@@ -94,14 +98,14 @@ impl Iterator for Schedule {
     }
 }
 
-/// In seconds.
+/// When each request arrives, and for how long requests arrive, in seconds.
 struct Timing {
     times: Vec<f64>,
     duration: f64,
 }
 
 impl Timing {
-    /// `rate` and `duration` are the defaults.
+    /// Poisson arrivals. `rate` and `duration` apply unless `config` has its own.
     fn poisson(config: &ReplayConfig, rate: f64, duration: f64) -> Result<Self, ReplayError> {
         let (rate, duration) = (config.rate.unwrap_or(rate), config.duration.unwrap_or(duration));
         if rate * duration > MAX_REQUESTS as f64 {
@@ -154,10 +158,10 @@ mod tests {
     fn the_tokens_of_a_virtual_run_are_those_of_the_body_that_http_would_send() {
         for workload in [Workload::Documents, Workload::Agents, Workload::LongAgents] {
             let config = ReplayConfig { workload, ..ReplayConfig::default() };
-            let envelope = Envelope::new(&config, "model", &[]);
+            let body_writer = BodyWriter::new(&config, "model", &[]);
             for request in Schedule::new(&config, &SimConfig::default()).unwrap().step_by(29).take(10) {
                 let (mut body, mut tokens, mut expected) = (String::new(), Vec::new(), Vec::new());
-                envelope.write_body(&request, &mut body);
+                body_writer.write_body(&request, &mut body);
                 request.write_tokens(&mut tokens);
                 for message in serde_json::from_str::<Value>(&body).unwrap()["messages"].as_array().unwrap() {
                     open_message(message["role"].as_str().unwrap(), &mut expected);

@@ -1,4 +1,5 @@
-//! Prompt text at the price of a copy: every passage is cut from one corpus that is tokenized once.
+//! English-like text for prompts. Every passage is cut from one corpus that is tokenized once, so writing a
+//! prompt's text or its tokens costs only a copy.
 
 use std::ops::Range;
 use std::sync::LazyLock;
@@ -6,9 +7,13 @@ use std::sync::LazyLock;
 use kvgate_sim::text::{Token, scramble, token_texts, tokenize};
 
 const CORPUS_WORDS: u64 = 1 << 16;
-/// A passage opens with a short run from elsewhere, so that two passages almost never start alike.
+/// A passage is made of runs of the corpus, each from a place that its id chooses. The first run is short, so
+/// that two passages almost never have a common prefix of any length.
 const LEAD_TOKENS: usize = 3;
 const RUN_TOKENS: usize = 4096;
+/// How often a word is followed by a full stop, and by either a full stop or a comma.
+const FULL_STOPS_PER_256_WORDS: u8 = 16;
+const MARKS_PER_256_WORDS: u8 = 28;
 
 const SHORT_WORDS: &str = "the of and to a in that is was for it with as on be at by this had not are but from \
     or have an they which one you were all we when there can been has more if will no so what up out into";
@@ -23,7 +28,7 @@ const LONG_WORDS: &str = "harbour winter engine report value market signal bridg
 
 static CORPUS: LazyLock<Corpus> = LazyLock::new(Corpus::write);
 
-/// Its text needs no escaping in JSON.
+/// Random words with some punctuation. The text needs no escaping in JSON.
 struct Corpus {
     text: String,
     tokens: Vec<Token>,
@@ -43,15 +48,15 @@ impl Corpus {
             let (initial, rest) = vocabulary[scramble(!position) as usize % vocabulary.len()].split_at(1);
             let initial = if text.ends_with('.') { &initial.to_uppercase() } else { initial };
             let mark = match mark {
-                0..16 => ".",
-                16..28 => ",",
+                0..FULL_STOPS_PER_256_WORDS => ".",
+                FULL_STOPS_PER_256_WORDS..MARKS_PER_256_WORDS => ",",
                 _ => "",
             };
             text.extend([" ", initial, rest, mark]);
         }
         let tokens = tokenize(&text);
         let advance =
-            |offset: &mut u32, piece: &str| Some(std::mem::replace(offset, *offset + piece.len() as u32));
+            |offset: &mut u32, token: &str| Some(std::mem::replace(offset, *offset + token.len() as u32));
         let offsets: Vec<u32> = token_texts(&text).scan(0, advance).collect();
         let starts_word = |&token: &u32| text.as_bytes()[offsets[token as usize] as usize] == b' ';
         let word_starts = (0..(tokens.len() - RUN_TOKENS) as u32).filter(starts_word).collect();

@@ -19,6 +19,7 @@ enum Part {
     Said(Reply),
 }
 
+/// The messages of a chat request.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Conversation {
     parts: Vec<Part>,
@@ -35,7 +36,8 @@ impl Conversation {
         self
     }
 
-    /// Ends the message with `passage`, whose last tokens give way to the marker for `reply`.
+    /// Ends the message with `passage` and the marker that asks for `reply`. The passage is shortened by the
+    /// marker's tokens, so that the two together have the passage's length.
     pub fn ask(&mut self, passage: Passage, reply: Reply) {
         let tokens = passage.tokens.saturating_sub(token_texts(&reply.marker()).count() as u32);
         self.parts.extend([Part::Text(Passage { tokens, ..passage }), Part::Marker(reply)]);
@@ -47,6 +49,7 @@ impl Conversation {
     }
 }
 
+/// What a request asks for.
 #[derive(Clone, Debug)]
 pub(crate) enum Content {
     /// `reply` is within `max_tokens`.
@@ -58,6 +61,7 @@ pub(crate) enum Content {
     Embedding(Passage),
 }
 
+/// One request of a run.
 #[derive(Clone, Debug)]
 pub(crate) struct Request {
     /// Since the start of the run.
@@ -68,23 +72,31 @@ pub(crate) struct Request {
     pub content: Content,
 }
 
-/// What all the bodies of a run have in common.
-pub(crate) struct Envelope {
-    /// The base model and then the adapters, each as its name and as a JSON string.
-    models: Vec<(String, String)>,
+struct ModelName {
+    plain: String,
+    /// Quoted and escaped.
+    json: String,
+}
+
+/// Writes requests as JSON, with the fields that all the requests of a run have in common.
+pub(crate) struct BodyWriter {
+    /// The base model and then the adapters.
+    models: Vec<ModelName>,
     stream: bool,
     usage: bool,
 }
 
-impl Envelope {
+impl BodyWriter {
     pub fn new(config: &ReplayConfig, model: &str, adapters: &[String]) -> Self {
         let names = std::iter::once(model).chain(adapters.iter().map(String::as_str));
-        let models = names.map(|name| (name.into(), serde_json::Value::from(name).to_string())).collect();
+        let models = names
+            .map(|name| ModelName { plain: name.into(), json: serde_json::Value::from(name).to_string() })
+            .collect();
         Self { models, stream: config.stream, usage: config.usage }
     }
 
     pub fn model(&self, request: &Request) -> &str {
-        &self.names(request).0
+        &self.model_name(request).plain
     }
 
     pub fn streams(&self, request: &Request) -> bool {
@@ -94,7 +106,7 @@ impl Envelope {
     /// Replaces `body` with the request's JSON.
     pub fn write_body(&self, request: &Request, body: &mut String) {
         body.clear();
-        body.extend([r#"{"model":"#, &self.names(request).1]);
+        body.extend([r#"{"model":"#, &self.model_name(request).json]);
         match &request.content {
             Content::Embedding(input) => {
                 body.push_str(r#","input":""#);
@@ -125,7 +137,7 @@ impl Envelope {
         body.push('}');
     }
 
-    fn names(&self, request: &Request) -> &(String, String) {
+    fn model_name(&self, request: &Request) -> &ModelName {
         &self.models[request.adapter.map_or(0, |adapter| adapter + 1)]
     }
 }

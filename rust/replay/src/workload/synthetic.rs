@@ -1,40 +1,67 @@
-//! The built-in workloads.
+//! The built-in workloads. All lengths are in tokens.
+//!
+//! The order of the random draws is part of what a seed means, so a change to it changes every figure.
 
 use std::ops::RangeInclusive;
 
 use rand::RngExt;
 use rand_distr::Pareto;
 
-use super::draw::Draw;
+use super::draw::{Draw, OutputLengths};
 use super::prose::Passage;
 use super::request::{Content, Conversation};
 use super::source::{Draft, Source};
 
-const REASONING_LIMIT: u32 = 32_768;
+/// Of the Zipf distribution by which documents and adapters are chosen.
+const POPULARITY_EXPONENT: f64 = 0.8;
+const SHORT_PROMPT: RangeInclusive<u32> = 100..=600;
+const CHAT_OUTPUT: OutputLengths = OutputLengths { median: 100.0, max_tokens: 1024 };
+const REASONING_PROMPT: RangeInclusive<u32> = 200..=1500;
+const REASONING_MAX_TOKENS: u32 = 32_768;
 
 /// One-message chats that share nothing.
-pub(super) fn unique(prompt: RangeInclusive<u32>, median_output: f64, max_tokens: u32) -> Source {
+fn unique_chats(prompt: RangeInclusive<u32>, outputs: OutputLengths) -> Source {
     Box::new(move |draw| {
-        let output = draw.lognormal_output(median_output, max_tokens);
+        let output = draw.lognormal_output(outputs);
         draw.unique_chat(prompt.clone(), output).into()
     })
 }
 
+pub(super) fn batch() -> Source {
+    unique_chats(SHORT_PROMPT, CHAT_OUTPUT)
+}
+
+pub(super) fn unique() -> Source {
+    const PROMPT: RangeInclusive<u32> = 500..=4000;
+    unique_chats(PROMPT, OutputLengths { median: 200.0, max_tokens: 2048 })
+}
+
+pub(super) fn slots() -> Source {
+    unique_chats(SHORT_PROMPT, OutputLengths { median: 200.0, max_tokens: 1024 })
+}
+
 pub(super) fn pools() -> Source {
-    let (mut short, mut long) = (unique(100..=600, 100.0, 1024), unique(2000..=3000, 100.0, 1024));
-    Box::new(move |draw| if draw.rng.random_bool(0.2) { long(draw) } else { short(draw) })
+    const LONG_PROMPT: RangeInclusive<u32> = 2000..=3000;
+    const LONG_FRACTION: f64 = 0.2;
+    let mut short = unique_chats(SHORT_PROMPT, CHAT_OUTPUT);
+    let mut long = unique_chats(LONG_PROMPT, CHAT_OUTPUT);
+    Box::new(move |draw| if draw.rng.random_bool(LONG_FRACTION) { long(draw) } else { short(draw) })
 }
 
 pub(super) fn documents(draw: &mut Draw) -> Source {
-    let system = draw.passage(128..=128);
-    let documents: Vec<_> = (0..64).map(|_| draw.passage(1024..=4096)).collect();
+    const DOCUMENTS: usize = 64;
+    const SYSTEM_PROMPT: RangeInclusive<u32> = 128..=128;
+    const DOCUMENT: RangeInclusive<u32> = 1024..=4096;
+    const QUESTION: RangeInclusive<u32> = 48..=48;
+    let system = draw.passage(SYSTEM_PROMPT);
+    let documents: Vec<_> = (0..DOCUMENTS).map(|_| draw.passage(DOCUMENT)).collect();
     Box::new(move |draw| {
-        let document = documents[draw.zipf(documents.len(), 0.8)];
-        let output = draw.lognormal_output(32.0, 512);
+        let document = documents[draw.zipf(DOCUMENTS, POPULARITY_EXPONENT)];
+        let output = draw.lognormal_output(OutputLengths { median: 32.0, max_tokens: 512 });
         let mut conversation = Conversation::default();
         conversation.open("system").text(system);
-        conversation.open("user").text(document).ask(draw.passage(48..=48), output.reply);
-        output.of(conversation).into()
+        conversation.open("user").text(document).ask(draw.passage(QUESTION), output.reply);
+        output.into_chat(conversation).into()
     })
 }
 
@@ -43,7 +70,7 @@ pub(super) fn documents(draw: &mut Draw) -> Source {
 struct Chat {
     history: Conversation,
     turns: u32,
-    /// Not counting the template's.
+    /// The length of `history`, without the chat template's tokens.
     tokens: u32,
 }
 
@@ -54,16 +81,12 @@ impl Chat {
         Self { history, turns: 0, tokens: system.tokens }
     }
 
-    fn turn(
-        &mut self,
-        draw: &mut Draw,
-        added: RangeInclusive<u32>,
-        median_output: f64,
-        max_tokens: u32,
-    ) -> Draft {
-        let (passage, output) = (draw.passage(added), draw.lognormal_output(median_output, max_tokens));
+    /// The request that adds a user's message to the history. Its reply joins the history too.
+    fn turn(&mut self, draw: &mut Draw, message: RangeInclusive<u32>, outputs: OutputLengths) -> Draft {
+        let passage = draw.passage(message);
+        let output = draw.lognormal_output(outputs);
         self.history.open("user").ask(passage, output.reply);
-        let request = output.of(self.history.clone());
+        let request = output.into_chat(self.history.clone());
         self.history.answer(output.reply);
         self.turns += 1;
         self.tokens += passage.tokens + output.reply.length;
@@ -72,67 +95,83 @@ impl Chat {
 }
 
 pub(super) fn agents(draw: &mut Draw) -> Source {
-    let system = draw.passage(2048..=2048);
-    let mut chats = vec![Chat::new(system); 64];
+    const CHATS: usize = 64;
+    const SYSTEM_PROMPT: RangeInclusive<u32> = 2048..=2048;
+    const MESSAGE: RangeInclusive<u32> = 64..=640;
+    const RESTART_PROBABILITY: f64 = 0.1;
+    const MAX_TURNS: u32 = 12;
+    let system = draw.passage(SYSTEM_PROMPT);
+    let mut chats = vec![Chat::new(system); CHATS];
     Box::new(move |draw| {
-        let index = draw.rng.random_range(0..chats.len());
-        let chat = &mut chats[index];
-        if draw.rng.random_bool(0.1) || chat.turns == 12 {
+        let chat = &mut chats[draw.rng.random_range(0..CHATS)];
+        if draw.rng.random_bool(RESTART_PROBABILITY) || chat.turns == MAX_TURNS {
             *chat = Chat::new(system);
         }
-        chat.turn(draw, 64..=640, 32.0, 1024)
+        chat.turn(draw, MESSAGE, OutputLengths { median: 32.0, max_tokens: 1024 })
     })
 }
 
 pub(super) fn long_agents(draw: &mut Draw) -> Source {
-    const LIVE: usize = 16;
-    const LARGEST_TOOL_RESULT: u32 = 4000;
-    let system = draw.passage(8000..=8000);
-    // The one that has rested longest is first.
-    let mut chats = vec![Chat::new(system); LIVE];
+    const CHATS: usize = 16;
+    const SYSTEM_PROMPT: RangeInclusive<u32> = 8000..=8000;
+    const FIRST_MESSAGE: RangeInclusive<u32> = 42_000..=112_000;
+    const TOOL_RESULT: RangeInclusive<u32> = 200..=4000;
+    const MAX_HISTORY: u32 = 149_000;
+    let system = draw.passage(SYSTEM_PROMPT);
+    // In the order of their last turns, oldest first.
+    let mut chats = vec![Chat::new(system); CHATS];
     Box::new(move |draw| {
-        // A chat sits out at least half a round between turns: that is its pause for tools.
-        let mut chat = chats.remove(draw.rng.random_range(0..LIVE / 2));
-        if chat.tokens + LARGEST_TOOL_RESULT > 149_000 {
+        // Only the older half can have the next turn. The wait stands for an agent's pause while its tools
+        // run.
+        let mut chat = chats.remove(draw.rng.random_range(0..CHATS / 2));
+        if chat.tokens + TOOL_RESULT.end() > MAX_HISTORY {
             chat = Chat::new(system);
         }
-        let added = if chat.turns == 0 { 42_000..=112_000 } else { 200..=LARGEST_TOOL_RESULT };
-        let request = chat.turn(draw, added, 200.0, 8192);
+        let message = if chat.turns == 0 { FIRST_MESSAGE } else { TOOL_RESULT };
+        let request = chat.turn(draw, message, OutputLengths { median: 200.0, max_tokens: 8192 });
         chats.push(chat);
         request
     })
 }
 
 pub(super) fn reasoning() -> Source {
-    let lengths = Pareto::<f64>::new(2000.0, 1.2).expect("both parameters are positive");
+    const MIN_OUTPUT: f64 = 2000.0;
+    const MAX_OUTPUT: f64 = 30_000.0;
+    const PARETO_SHAPE: f64 = 1.2;
+    let lengths = Pareto::new(MIN_OUTPUT, PARETO_SHAPE).expect("both parameters are positive");
     Box::new(move |draw| {
-        let length = draw.rng.sample(lengths).min(30_000.0);
-        let output = draw.output(length, REASONING_LIMIT);
-        draw.unique_chat(200..=1500, output).into()
+        let length = draw.rng.sample(lengths).min(MAX_OUTPUT);
+        let output = draw.output(length, REASONING_MAX_TOKENS);
+        draw.unique_chat(REASONING_PROMPT, output).into()
     })
 }
 
 pub(super) fn reasoning_short() -> Source {
-    unique(200..=1500, 200.0, REASONING_LIMIT)
+    unique_chats(REASONING_PROMPT, OutputLengths { median: 200.0, max_tokens: REASONING_MAX_TOKENS })
 }
 
 pub(super) fn embeddings() -> Source {
-    Box::new(|draw| Content::Embedding(draw.passage(50..=500)).into())
+    const INPUT: RangeInclusive<u32> = 50..=500;
+    Box::new(|draw| Content::Embedding(draw.passage(INPUT)).into())
 }
 
 /// Each adapter has a system prompt of its own.
 pub(super) fn lora(draw: &mut Draw, adapters: usize) -> Source {
-    let systems: Vec<_> = (0..adapters).map(|_| draw.passage(256..=256)).collect();
+    const SYSTEM_PROMPT: RangeInclusive<u32> = 256..=256;
+    const OUTPUT: OutputLengths = OutputLengths { median: 64.0, max_tokens: 512 };
+    let systems: Vec<_> = (0..adapters).map(|_| draw.passage(SYSTEM_PROMPT)).collect();
     Box::new(move |draw| {
-        let adapter = draw.zipf(adapters, 0.8);
-        Draft { adapter: Some(adapter), ..Chat::new(systems[adapter]).turn(draw, 100..=600, 64.0, 512) }
+        let adapter = draw.zipf(adapters, POPULARITY_EXPONENT);
+        Draft { adapter: Some(adapter), ..Chat::new(systems[adapter]).turn(draw, SHORT_PROMPT, OUTPUT) }
     })
 }
 
 pub(super) fn tenants() -> Source {
-    let mut chat = unique(200..=1400, 100.0, 1024);
-    Box::new(move |draw| Draft {
-        tenant: if draw.rng.random_bool(0.05) { "light" } else { "flood" },
-        ..chat(draw)
+    const PROMPT: RangeInclusive<u32> = 200..=1400;
+    const LIGHT_FRACTION: f64 = 0.05;
+    let mut chat = unique_chats(PROMPT, CHAT_OUTPUT);
+    Box::new(move |draw| {
+        let tenant = if draw.rng.random_bool(LIGHT_FRACTION) { "light" } else { "flood" };
+        Draft { tenant, ..chat(draw) }
     })
 }

@@ -14,11 +14,12 @@ use crate::config::{MAX_REQUESTS, MAX_SECONDS, ReplayConfig};
 use crate::error::ReplayError;
 
 const BLOCK_TOKENS: u32 = 512;
-const MAX_LENGTH: u32 = 1 << 22;
+const MAX_LENGTH_TOKENS: u32 = 1 << 22;
 const MAX_LINE_BYTES: u64 = 1 << 20;
 /// The output limit that an unscaled request states, unless its output is longer.
 const DEFAULT_MAX_TOKENS: f64 = 2048.0;
 
+/// One line of a trace. Lengths are in tokens.
 #[derive(Deserialize)]
 pub(super) struct Entry {
     /// Milliseconds. After [`read`], since the first entry.
@@ -73,11 +74,11 @@ fn parse(line: &[u8]) -> Result<Option<Entry>, String> {
     let entry: Entry = serde_json::from_slice(line)
         .map_err(|error| error.to_string().replace(" line 1 column ", " column "))?;
     let Entry { input_length, output_length, .. } = entry;
-    if !(1..=MAX_LENGTH).contains(&input_length) {
-        return Err(format!("input_length must be between 1 and {MAX_LENGTH}, got {input_length}"));
+    if !(1..=MAX_LENGTH_TOKENS).contains(&input_length) {
+        return Err(format!("input_length must be between 1 and {MAX_LENGTH_TOKENS}, got {input_length}"));
     }
-    if output_length > MAX_LENGTH {
-        return Err(format!("output_length must be at most {MAX_LENGTH}, got {output_length}"));
+    if output_length > MAX_LENGTH_TOKENS {
+        return Err(format!("output_length must be at most {MAX_LENGTH_TOKENS}, got {output_length}"));
     }
     // Far too many ids mean another block size, and reading on would misstate what the prompts share.
     let ids = entry.hash_ids.len();
@@ -112,6 +113,6 @@ impl Entry {
                 conversation.text(passage);
             }
         }
-        output.of(conversation)
+        output.into_chat(conversation)
     }
 }

@@ -1,10 +1,12 @@
 //! The GPU slots that LoRA adapters are loaded into.
 
+/// A loaded adapter, and how many running sequences use it.
 struct Slot {
     adapter: usize,
     sequences: u32,
 }
 
+/// An adapter stays loaded after its last sequence ends, until another adapter needs its slot.
 pub(super) struct AdapterSlots {
     capacity: usize,
     /// Least recently admitted first.
@@ -25,7 +27,7 @@ impl AdapterSlots {
         })
     }
 
-    /// Call only after [`AdapterSlots::has_room_for`].
+    /// Counts a sequence as using `adapter`, and loads that if need be. [`Self::has_room_for`] must be true.
     pub fn acquire(&mut self, adapter: Option<usize>) {
         let Some(adapter) = adapter else { return };
         let mut slot = match self.slots.iter().position(|slot| slot.adapter == adapter) {

@@ -1,4 +1,4 @@
-//! The paged KV pool and its prefix cache.
+//! The paged KV cache, with automatic prefix caching as in vLLM.
 
 use std::collections::hash_map::Entry;
 
@@ -9,12 +9,13 @@ pub(super) type BlockId = u32;
 pub(super) type BlockHash = u64;
 
 const UNHASHED: BlockHash = 0;
-/// Not a block: the node that closes the free list into a ring.
+/// The sentinel node of the free list, which is a doubly linked ring. It is not a real block.
 const RING: BlockId = 0;
 
 #[derive(Clone, Copy)]
 struct Block {
     hash: BlockHash,
+    /// The sequences that use the block. At zero it is in the free list, between `previous` and `next`.
     ref_count: u32,
     previous: BlockId,
     next: BlockId,
@@ -23,11 +24,12 @@ struct Block {
 /// The cached blocks at the start of a sequence.
 pub(super) struct Hit {
     pub blocks: u32,
-    /// Those that nobody holds: they count as free until the hit is claimed.
+    /// Those of `blocks` that no sequence uses. They count as free until the hit is claimed.
     pub unreferenced: u32,
 }
 
-/// Blocks that nobody holds form one list, in the order in which they will be reused.
+/// All the blocks of one rank. Those that no sequence uses form the free list, in the order in which they
+/// will be reused. A free block keeps its hash, and so can still be hit, until it is reused.
 pub(super) struct KvCache {
     blocks: Vec<Block>,
     cached: HashMap<BlockHash, BlockId>,
@@ -37,6 +39,7 @@ pub(super) struct KvCache {
 }
 
 impl KvCache {
+    /// `size` is in blocks.
     pub fn new(size: u32) -> Self {
         let nodes = size + 1;
         let link = |id| Block {
@@ -54,7 +57,7 @@ impl KvCache {
         }
     }
 
-    /// Blocks that nobody holds, cached or not.
+    /// Blocks that no sequence uses, cached or not.
     pub fn free(&self) -> u32 {
         self.free
     }
@@ -64,7 +67,7 @@ impl KvCache {
         self.evictable
     }
 
-    /// Finds the longest cached chain, without touching its recency.
+    /// Finds how many leading `hashes` are cached. It does not change the order of eviction.
     pub fn look_up(&mut self, hashes: &[BlockHash]) -> Hit {
         self.last_hit.clear();
         self.last_hit.extend(hashes.iter().map_while(|hash| self.cached.get(hash)));
@@ -98,8 +101,9 @@ impl KvCache {
         true
     }
 
-    /// Makes a full block hittable. If its duplicate is cached already, the holder moves to the duplicate when that is
-    /// idle or when `share` is set, and otherwise keeps a private copy.
+    /// Enters a full block in the prefix cache. If a block with the same hash is there already, the sequence
+    /// switches to that one when no other sequence uses it, or when `deduplicate` is set. Otherwise the
+    /// sequence keeps its own copy, uncached.
     pub fn publish(&mut self, id: &mut BlockId, hash: BlockHash, deduplicate: bool) {
         match self.cached.entry(hash) {
             Entry::Vacant(entry) => {
@@ -139,7 +143,8 @@ impl KvCache {
         if block.ref_count > 0 {
             return;
         }
-        // A block that nothing can hit is worth nothing, so it is the first to be reused.
+        // A block with no hash can never be hit, so it goes to the front of the free list. A cached one goes
+        // to the back, which makes eviction least recently used.
         let worth_keeping = block.hash != UNHASHED;
         let (previous, next) = if worth_keeping { (ring.previous, RING) } else { (RING, ring.next) };
         (block.previous, block.next) = (previous, next);

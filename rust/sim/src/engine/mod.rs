@@ -1,4 +1,4 @@
-//! One data-parallel rank: a scheduler and its KV pool, with no clock and no I/O.
+//! One data-parallel rank: a scheduler and its KV cache, with no clock and no I/O.
 
 mod adapters;
 mod kv_cache;
@@ -22,8 +22,10 @@ use crate::rejection::Rejection;
 /// Real engines queue without limit by default. This one answers as if its queue were full.
 const MAX_WAITING: usize = 100_000;
 
-/// Call [`Engine::step`], let its duration pass, deliver what it reported, and repeat. Jobs may be submitted
-/// or aborted between any two calls.
+/// The simulated engine of one data-parallel rank.
+///
+/// Call [`Engine::step`], let its duration pass, deliver what it reported, and repeat. Sequences may be
+/// submitted or aborted between any two calls.
 pub struct Engine {
     state: State,
     /// Used only by SGLang's scheduler: the fraction of their output limits that it expects the running
@@ -102,7 +104,8 @@ impl Engine {
         }
     }
 
-    /// Applies the engine's rules on overflow: vLLM shortens the output silently where SGLang refuses.
+    /// The most tokens that the sequence may generate. If prompt and `max_tokens` together exceed the
+    /// context, vLLM shortens the output silently, and SGLang refuses the request.
     fn output_limit(&self, submission: &Submission<'_>) -> Result<u32, Rejection> {
         let (context, limit) = (self.state.config.context(), self.state.config.max_prompt());
         let prompt = u32::try_from(submission.prompt.len()).unwrap_or(u32::MAX);
@@ -117,6 +120,7 @@ impl Engine {
         let (accepted, granted) = match self.state.config.engine {
             EngineKind::Vllm => (context, left),
             EngineKind::Sglang => {
+                // SGLang also shortens the output to what the KV cache can hold, less a page and a token.
                 let page = self.state.config.block_size;
                 let taken = prompt.next_multiple_of(page) + page + 1;
                 (left, self.state.config.kv_capacity_tokens().saturating_sub(taken).max(1))

@@ -1,4 +1,4 @@
-//! One sequence: its block hashes, the blocks that it holds, and how far it has come.
+//! One sequence: its block hashes, the blocks that it uses, and how far it has come.
 
 use std::hash::{BuildHasher, Hash};
 
@@ -8,6 +8,7 @@ use super::kv_cache::{BlockHash, BlockId, Hit, KvCache};
 use super::submission::{Finish, Submission};
 use crate::text::{Reply, Token};
 
+/// A running or waiting sequence. All lengths are in tokens.
 pub(super) struct Sequence {
     pub id: u64,
     pub adapter: Option<usize>,
@@ -22,13 +23,15 @@ pub(super) struct Sequence {
     pub scheduled: u32,
     /// False until prefill ends, and again after a preemption.
     pub decoding: bool,
-    /// The hit at the first admission. Engines leave later ones out of their figures.
+    /// Prompt tokens found in the cache at the first admission. Engines do not count the hits of a sequence
+    /// that resumes after a preemption.
     pub cached: Option<u32>,
     pub preemptions: u32,
     reply: Reply,
     block_size: u32,
     /// The hash from which the next full block's is chained.
     chain: BlockHash,
+    /// One for each full block of prompt and output.
     hashes: Vec<BlockHash>,
     /// Tokens after the last full block. Earlier ones are needed only as hashes.
     tail: Vec<Token>,
@@ -82,12 +85,13 @@ impl Sequence {
         self.len() - self.computed
     }
 
-    /// The blocks that it must gain to compute all that it has.
+    /// How many more blocks the sequence needs for its prompt and its output so far.
     pub fn blocks_needed(&self) -> u32 {
         self.len().div_ceil(self.block_size) - self.block_table.len() as u32
     }
 
-    /// The last token is always computed, because its logits are needed.
+    /// Finds the sequence's cached prefix. That stops short of the last token, which is always computed
+    /// because its logits are needed.
     pub fn look_up(&self, kv_cache: &mut KvCache) -> Hit {
         kv_cache.look_up(&self.hashes[..((self.len() - 1) / self.block_size) as usize])
     }
@@ -100,7 +104,7 @@ impl Sequence {
         self.computed = self.block_table.len() as u32 * self.block_size;
     }
 
-    /// Joins the current step with `tokens` tokens, if the pool has the blocks.
+    /// Joins the current step with `tokens` tokens, if the KV cache has the blocks.
     #[must_use]
     pub fn schedule(&mut self, tokens: u32, kv_cache: &mut KvCache) -> bool {
         let fits = kv_cache.grow(&mut self.block_table, (self.computed + tokens).div_ceil(self.block_size));

@@ -63,6 +63,7 @@ impl State {
         tokens
     }
 
+    /// Removes a running sequence, and frees its blocks and its adapter slot.
     pub fn evict(&mut self, index: usize) -> Sequence {
         let mut sequence = self.running.remove(index);
         sequence.release(&mut self.kv_cache);
@@ -77,7 +78,8 @@ impl State {
         self.evict(index)
     }
 
-    /// Computes what was scheduled, and prices it.
+    /// Computes the scheduled tokens, appends what clients will see to `progress`, and returns how long the
+    /// step takes. Finished sequences leave the batch.
     pub fn run_batch(&mut self, progress: &mut Vec<Progress>) -> Duration {
         let Self { config, kv_cache, adapters, running, totals, last_batch, .. } = self;
         *last_batch = Batch::default();

@@ -1,15 +1,16 @@
 //! The figures that an engine publishes as metrics.
 
-/// What an engine's metrics show. The last four only ever rise.
+/// One reading of an engine's metrics. The last four fields are counters, and the others gauges.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Stats {
     pub running: u32,
     pub waiting: u32,
     pub waiting_tokens: u64,
-    /// Held by running sequences. Cached blocks that nobody holds count as free.
+    /// KV tokens in the blocks that running sequences use.
     pub used_tokens: u32,
+    /// KV tokens in cached blocks that no sequence uses. They count as free.
     pub evictable_tokens: u32,
-    /// `used_tokens` as a share of the usable pool.
+    /// `used_tokens` as a fraction of the usable KV cache.
     pub kv_usage: f64,
     pub preemptions: u64,
     pub prompt_tokens: u64,

@@ -5,16 +5,17 @@ use crate::text::{Reply, Token};
 /// One sequence to generate.
 #[derive(Clone, Copy, Debug)]
 pub struct Submission<'a> {
-    /// The caller's name for it, unique among unfinished submissions.
+    /// The caller's name for the sequence, unique among unfinished submissions.
     pub id: u64,
     pub prompt: &'a [Token],
     /// From [`SimConfig::adapter_for`].
     pub adapter: Option<usize>,
+    /// Only sequences with the same salt and adapter can reuse each other's cached blocks.
     pub cache_salt: &'a str,
-    /// `None` leaves the rest of the context. Zero only prefills, as for an embedding.
+    /// The output limit. `None` allows the rest of the context. Zero only prefills, as for an embedding.
     pub max_tokens: Option<u32>,
     pub reply: Reply,
-    /// Runs to the limit, whatever the reply's length.
+    /// Generates up to the output limit, even if `reply` is shorter.
     pub ignore_eos: bool,
 }
 
@@ -27,7 +28,7 @@ pub enum Finish {
     Length,
 }
 
-/// What a sequence has to show after a step: one streamed event's worth.
+/// The state of a sequence after a step. The engine reports one for each event that a stream would carry.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Progress {
     pub id: u64,

@@ -1,17 +1,18 @@
-//! vLLM's scheduler: one token budget for prefill and decode, nothing reserved for output, and preemption
-//! of the newest sequence when a block is lacking.
+//! vLLM's scheduler. Prefill and decode run in the same step, under one limit on its tokens (vLLM's
+//! `token_budget`). Nothing is reserved for output: when no block is free, the newest sequence is preempted.
 
 use super::state::State;
 
 pub(super) fn schedule(state: &mut State) {
     let preemptions = state.totals.preemptions;
     let token_budget = continue_running(state);
+    // vLLM admits nothing in a step in which it had to preempt.
     if state.totals.preemptions == preemptions {
         admit_waiting(state, token_budget);
     }
 }
 
-/// Returns what is left of the step's token budget.
+/// Schedules the running sequences, oldest first. Returns how many more tokens the step can compute.
 fn continue_running(state: &mut State) -> u32 {
     let mut token_budget = state.config.prefill_chunk;
     let mut index = 0;

@@ -29,7 +29,8 @@ pub(super) fn json(body: impl Into<Bytes>) -> Response {
     whole("application/json", body)
 }
 
-/// `text` as a JSON string. Replies are written as text, since their readers may rely on the engines' key order.
+/// `text` as a JSON string. Replies are written as text, since their readers may rely on the engines' key
+/// order.
 pub(super) fn quoted(text: &str) -> String {
     serde_json::Value::from(text).to_string()
 }

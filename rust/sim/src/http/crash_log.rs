@@ -3,7 +3,8 @@
 use crate::config::EngineKind::{self, Sglang, Vllm};
 use crate::fault::Fault;
 
-/// A traceback through the functions that the engine would be in. As there, only they tell the faults apart.
+/// A traceback through the functions that the engine would be in. As in a real log, the error message is the
+/// same for every fault, and only the function names tell them apart.
 pub(super) fn crash_log(fault: Fault, engine: EngineKind) -> String {
     let functions: &[&str] = match (engine, fault) {
         (Vllm, Fault::Weights) => &["init_executor", "load_model"],

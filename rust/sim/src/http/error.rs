@@ -6,6 +6,7 @@ use super::body::{self, Response, quoted};
 use crate::config::{EngineKind, SimConfig};
 use crate::rejection::Rejection;
 
+/// Why a request gets an error in place of a reply.
 pub(super) enum ApiError {
     /// The body is not JSON, or does not follow the route's schema.
     Invalid {
@@ -29,7 +30,8 @@ impl ApiError {
         Self::Invalid { param, problem: problem.into() }
     }
 
-    /// `stream` is whether the request asked for one.
+    /// `stream` is whether the request asked for a stream. If it did, SGLang reports a full queue in the
+    /// first event of a 200.
     pub fn into_response(self, config: &SimConfig, stream: bool) -> Response {
         if stream
             && config.engine == EngineKind::Sglang
@@ -80,6 +82,7 @@ impl ApiError {
     }
 }
 
+/// The fields that both engines' error bodies have.
 struct Description {
     status: StatusCode,
     kind: &'static str,
@@ -114,7 +117,7 @@ fn describe_as_vllm(rejection: Rejection, config: &SimConfig) -> Description {
         Rejection::PromptTooLong { prompt, .. } if prompt == context => {
             bad_request(Some("max_tokens"), "max_tokens must be at least 1, got 0.".into())
         }
-        // It stops tokenizing one past the limit, so it never states the true count.
+        // vLLM stops tokenizing one token past the limit, so it never states the true count.
         Rejection::PromptTooLong { .. } => bad_request(
             Some("input_tokens"),
             format!(

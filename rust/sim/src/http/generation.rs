@@ -13,7 +13,7 @@ use super::request::{Options, Prompt};
 use crate::engine::{Finish, Progress, Submission};
 use crate::text::Reply;
 
-/// A run of one choice's tokens.
+/// Consecutive tokens of one choice: those of one streamed event, or all of them in a whole reply.
 pub(super) struct Chunk {
     pub choice: usize,
     pub reply: Reply,
@@ -27,6 +27,7 @@ impl Chunk {
     }
 }
 
+/// A request's token counts. `cached` is part of `prompt`.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Usage {
     pub prompt: u64,
@@ -34,12 +35,18 @@ pub(super) struct Usage {
     pub output: u64,
 }
 
-/// Dropping it aborts whatever has not finished.
+/// One of a request's sequences, as the API numbers them.
+struct Choice {
+    reply: Reply,
+    /// Tokens already handed out in chunks.
+    sent: u32,
+}
+
+/// The sequences of one request in the engine. Dropping it aborts those that have not finished.
 pub(super) struct Generation {
     rank: Rc<Rank>,
     inbox: Rc<RefCell<Inbox>>,
-    /// For each choice: its reply, and the tokens already handed out as chunks.
-    choices: Vec<(Reply, u32)>,
+    choices: Vec<Choice>,
     choices_per_prompt: usize,
     prompt_tokens: u64,
     tokens_per_event: u32,
@@ -77,7 +84,7 @@ impl Generation {
                     .borrow_mut()
                     .latest
                     .push(Progress { id: submission.id, ..Progress::default() });
-                generation.choices.push((submission.reply, 0));
+                generation.choices.push(Choice { reply: submission.reply, sent: 0 });
             }
         }
         rank.submitted.notify_one();
@@ -95,7 +102,7 @@ impl Generation {
         let inbox = self.inbox.borrow();
         let whole = |(choice, progress): (usize, &Progress)| Chunk {
             choice,
-            reply: self.choices[choice].0,
+            reply: self.choices[choice].reply,
             tokens: 0..progress.generated,
             finish: progress.finish,
         };
@@ -105,7 +112,9 @@ impl Generation {
     /// The next event's worth of tokens, or `None` once every choice has been handed out in full.
     pub fn poll_chunk(&mut self, context: &mut Context<'_>) -> Poll<Option<Chunk>> {
         let mut inbox = self.inbox.borrow_mut();
-        for (choice, ((reply, sent), progress)) in self.choices.iter_mut().zip(&inbox.latest).enumerate() {
+        for (choice, (Choice { reply, sent }, progress)) in
+            self.choices.iter_mut().zip(&inbox.latest).enumerate()
+        {
             if *sent < progress.generated {
                 let size = if *sent == 0 { 1 } else { self.tokens_per_event };
                 let end = progress.generated.min(sent.saturating_add(size));

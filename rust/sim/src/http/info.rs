@@ -8,11 +8,12 @@ use super::request::{Prompt, plain_prompts};
 use crate::config::{EngineKind, SimConfig};
 use crate::engine::Stats;
 
-/// The releases whose dialects are imitated.
+/// The releases whose APIs are imitated.
 const VLLM_VERSION: &str = "0.32.0";
 const SGLANG_VERSION: &str = "1.0.1";
 
-/// SGLang advertises the model's limit even when its pool is smaller. vLLM would not start like that.
+/// SGLang advertises the model's limit even when its KV cache is smaller. vLLM refuses to start with such a
+/// cache, so its simulation advertises the lower limit.
 fn advertised_context(config: &SimConfig) -> u32 {
     match config.engine {
         EngineKind::Vllm => config.context(),

@@ -29,6 +29,7 @@ pub(super) async fn create(
     Ok(body::json(writer.message(&content, whole.finish, generation.usage())))
 }
 
+/// Writes one message, whole or as events.
 struct Writer {
     id: u64,
     model: String,

@@ -1,4 +1,4 @@
-//! The engine behind its HTTP dialect, on the real clock.
+//! The engine behind vLLM's or SGLang's HTTP API, on the real clock.
 
 mod body;
 mod crash_log;

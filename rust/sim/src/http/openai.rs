@@ -14,7 +14,7 @@ use crate::engine::Finish;
 use crate::text::{Reply, scramble};
 
 const DEFAULT_COMPLETION_TOKENS: u32 = 16;
-const EMBEDDING_WIDTH: u64 = 16;
+const EMBEDDING_DIMENSIONS: u64 = 16;
 
 pub(super) async fn completions(
     replica: &Replica,
@@ -64,7 +64,7 @@ pub(super) async fn embeddings(
         let identity = input.tokens.iter().fold(0, |identity, &token| scramble(identity ^ u64::from(token)));
         // A unit vector. It is sent as numbers even if base64 was asked for, which OpenAI's clients accept.
         let sign = |bit| if identity >> bit & 1 == 0 { "0.25" } else { "-0.25" };
-        let vector = (0..EMBEDDING_WIDTH).map(sign).collect::<Vec<_>>().join(",");
+        let vector = (0..EMBEDDING_DIMENSIONS).map(sign).collect::<Vec<_>>().join(",");
         format!(r#"{{"index":{index},"object":"embedding","embedding":[{vector}]}}"#)
     };
     let data = inputs.iter().enumerate().map(embed).collect::<Vec<_>>().join(",");
@@ -83,7 +83,9 @@ struct Writer {
     chat: bool,
     /// The fields before `choices`, which every event repeats.
     head: String,
+    /// Whether a stream ends with a `usage` event.
     final_usage: bool,
+    /// Whether every event has the usage so far.
     running_usage: bool,
 }
 
@@ -212,12 +214,13 @@ fn usage_json(Usage { prompt, cached, output }: Usage) -> String {
     )
 }
 
-/// The events of a streamed chat that carry no token, for a caller that models it without rendering it.
+/// How many events of a streamed chat carry no token. The virtual clock needs this to count the events that a
+/// gateway would see, without rendering them.
 #[derive(Clone, Copy, Debug)]
 pub struct ChatStreamShape {
-    /// Those that come with the first token.
+    /// Events sent along with the first token's.
     pub opening: u32,
-    /// Those that come with the last token, `[DONE]` included.
+    /// Events sent along with the last token's, `[DONE]` included.
     pub closing: u32,
 }
 

@@ -11,7 +11,8 @@ use tokio::time::Instant;
 use super::crash_log::crash_log;
 use crate::engine::{Engine, Progress};
 
-/// The latest progress of each sequence. Text follows from a count, so a slow reader costs no buffer.
+/// Where a rank leaves the latest progress of each of a request's sequences. The text can be derived from the
+/// count of tokens, so nothing piles up here when a client reads slowly.
 #[derive(Default)]
 pub(super) struct Inbox {
     pub latest: Vec<Progress>,
@@ -27,13 +28,15 @@ impl Inbox {
     }
 }
 
-/// Where a submission's progress goes: its request's inbox, and its place there.
+/// Where a submission's progress goes: its request's inbox, and the index of its choice there.
 type Listener = (Rc<RefCell<Inbox>>, usize);
 
+/// An engine, and the requests that wait for its progress.
 pub(super) struct Rank {
     pub engine: RefCell<Engine>,
     /// By submission id.
     pub listeners: RefCell<HashMap<u64, Listener>>,
+    /// Wakes the loop of an idle engine.
     pub submitted: Notify,
 }
 

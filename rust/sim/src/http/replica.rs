@@ -15,8 +15,9 @@ use crate::config::{EngineKind, SimConfig};
 use crate::engine::{Engine, Stats};
 use crate::text::{Token, scramble};
 
-const STORED_RESPONSES: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
+const MAX_STORED_RESPONSES: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 
+/// One served replica. It lives on a single thread, so it needs no locks.
 pub(super) struct Replica {
     pub config: SimConfig,
     /// Seconds since the epoch.
@@ -48,7 +49,7 @@ impl Replica {
             config,
             started: unix_time(),
             ranks: engines.into_iter().map(|engine| Rank::start(engine, shutdown)).collect(),
-            responses: RefCell::new(LruCache::new(STORED_RESPONSES)),
+            responses: RefCell::new(LruCache::new(MAX_STORED_RESPONSES)),
             next_rank: Cell::new(0),
             next_id: Cell::new(RandomState::new().hash_one(())),
         })

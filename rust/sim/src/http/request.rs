@@ -1,6 +1,7 @@
 //! Reads a request's JSON into prompts and options.
 
 use std::hash::{BuildHasher, Hash};
+use std::ops::Range;
 
 use foldhash::quality::FixedState;
 use serde_json::Value;
@@ -10,12 +11,21 @@ use crate::config::{EngineKind, SimConfig};
 use crate::rejection::Rejection;
 use crate::text::{Reply, Token, close_message, open_message, scramble, tokenize, tokenize_into};
 
+/// In one request.
 const MAX_PROMPTS: usize = 1024;
 /// Prompts times choices, in one request.
 const MAX_SEQUENCES: usize = 16_384;
+/// The largest `n` that each engine accepts.
+const MAX_CHOICES_VLLM: u32 = 16_384;
+const MAX_CHOICES_SGLANG: u32 = 128;
 /// What an image or other attachment expands to, whatever its size in bytes.
 const ATTACHMENT_TOKENS: u64 = 256;
+/// An attachment's tokens are hashes of this many bits, which keeps them within the tokenizer's vocabulary.
+const ATTACHMENT_TOKEN_BITS: u32 = 17;
+/// The length of a reply whose request has neither a marker nor an output limit.
+const UNMARKED_REPLY_TOKENS: Range<u32> = 16..80;
 
+/// One tokenized prompt.
 #[derive(Default)]
 pub(super) struct Prompt {
     pub tokens: Vec<Token>,
@@ -23,7 +33,7 @@ pub(super) struct Prompt {
     pub marker: Option<Reply>,
 }
 
-/// What every generating route has in common.
+/// The request fields that every generating route reads.
 pub(super) struct Options {
     pub model: String,
     pub adapter: Option<usize>,
@@ -72,7 +82,7 @@ impl Options {
             return Err(ApiError::invalid("data_parallel_rank", format!("must be below {}", config.ranks)));
         }
         let n = number(body, "n", 1)?.unwrap_or(1);
-        let most_choices = if sglang { 128 } else { 16_384 };
+        let most_choices = if sglang { MAX_CHOICES_SGLANG } else { MAX_CHOICES_VLLM };
         if n > most_choices {
             return Err(ApiError::invalid("n", format!("must be at most {most_choices}")));
         }
@@ -91,11 +101,13 @@ impl Options {
         })
     }
 
-    /// Without a marker a reply runs to its limit, or is modest if it has none.
+    /// The reply that the prompt's marker asks for. Without a marker it runs to the request's output limit,
+    /// or has a short length that the prompt determines if there is no limit.
     pub fn reply_to(&self, prompt: &Prompt) -> Reply {
         let reply = prompt.marker.unwrap_or_else(|| {
             let seed = hash_of(&prompt.tokens) as u32;
-            Reply { length: if self.max_tokens.is_some() { u32::MAX } else { 16 + seed % 64 }, seed }
+            let short = UNMARKED_REPLY_TOKENS.start + seed % UNMARKED_REPLY_TOKENS.len() as u32;
+            Reply { length: if self.max_tokens.is_some() { u32::MAX } else { short }, seed }
         });
         Reply { length: reply.length.max(self.min_tokens), ..reply }
     }
@@ -140,6 +152,7 @@ impl Prompt {
         Ok(prompt)
     }
 
+    /// Appends the system messages that hold the tool definitions and the system prompt.
     pub fn preamble(&mut self, tools: &Value, system: &Value) {
         if let Some(tools) = tools.as_array().filter(|tools| !tools.is_empty()) {
             open_message("system", &mut self.tokens);
@@ -169,7 +182,9 @@ impl Prompt {
             (_, Some("function_call_output")) => self.content(&content["output"]),
             (_, Some(kind)) if ["image", "audio", "video"].iter().any(|media| kind.contains(media)) => {
                 let identity = hash_of(content);
-                let expand = |position| (scramble(identity ^ position) >> 47) as Token;
+                let expand = |position| {
+                    (scramble(identity ^ position) >> (u64::BITS - ATTACHMENT_TOKEN_BITS)) as Token
+                };
                 self.tokens.extend((0..ATTACHMENT_TOKENS).map(expand));
             }
             _ => self.text(&content.to_string()),

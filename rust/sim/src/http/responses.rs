@@ -71,16 +71,19 @@ fn read_prompt(replica: &Replica, body: &Value, previous: Option<&str>) -> Resul
     Ok(prompt)
 }
 
+/// Writes one response, whole or as events, and stores it at the end.
 struct Writer {
     replica: Rc<Replica>,
     id: u64,
     created: u64,
     model: String,
+    /// The previous response's id, as JSON.
     previous: String,
     /// `None` if the response is not to be stored.
     history: Option<Vec<Token>>,
     text: String,
     finish: Option<Finish>,
+    /// Events written so far, which is the next one's `sequence_number`.
     events: u32,
 }
 

@@ -1,4 +1,4 @@
-//! Which engine has which route.
+//! Maps a request's method and path to its handler. Some routes exist in only one of the engines.
 
 use std::rc::Rc;
 
@@ -14,7 +14,7 @@ use super::request::Options;
 use super::{info, messages, metrics, openai, responses};
 use crate::config::EngineKind::{Sglang, Vllm};
 
-const MAX_BODY: usize = 128 << 20;
+const MAX_BODY_BYTES: usize = 128 << 20;
 
 pub(super) async fn answer(replica: &Rc<Replica>, request: Request<Incoming>) -> Response {
     let (head, incoming) = request.into_parts();
@@ -92,7 +92,8 @@ impl PostRoute {
 
 async fn read_json(incoming: Incoming) -> Result<Value, ApiError> {
     // The only other failure is a client that has left, and it reads no answer.
-    let bytes = Limited::new(incoming, MAX_BODY).collect().await.map_err(|_| ApiError::TooLarge)?.to_bytes();
+    let bytes =
+        Limited::new(incoming, MAX_BODY_BYTES).collect().await.map_err(|_| ApiError::TooLarge)?.to_bytes();
     match serde_json::from_slice(&bytes) {
         Ok(body @ Value::Object(_)) => Ok(body),
         Ok(_) => Err(ApiError::invalid("body", "must be a JSON object")),

@@ -30,7 +30,7 @@ pub enum ServeError {
     Config(#[from] ConfigError),
     #[error("cannot start the simulated replica: {0}")]
     Io(#[from] io::Error),
-    /// Holds the engine's log.
+    /// The replica's fault strikes at start-up. The text is the engine's log.
     #[error("the simulated replica died at start-up:\n{0}")]
     Died(String),
 }
@@ -53,7 +53,7 @@ impl Drop for Server {
     fn drop(&mut self) {
         if let Some((stop, thread)) = self.running.take() {
             drop(stop);
-            // A panic on that thread has been printed already, and a drop has nobody to tell.
+            // A panic on that thread has been printed already, and a drop cannot return an error.
             let _ = thread.join();
         }
     }

@@ -13,7 +13,9 @@ use crate::config::EngineKind;
 
 /// One API's way of writing a stream. Each method returns whole events.
 pub(super) trait Events {
+    /// The events for some new tokens. `usage` is the usage so far.
     fn chunk(&mut self, chunk: &Chunk, usage: Usage) -> String;
+    /// The events that close the stream.
     fn end(&mut self, usage: Usage) -> String;
 }
 
@@ -46,7 +48,7 @@ impl Body for EventStream {
     }
 }
 
-/// vLLM sends its headers at once. SGLang holds them until it has a token.
+/// Starts a streamed reply. vLLM sends its headers at once, and SGLang only when it has the first token.
 pub(super) async fn respond(
     engine: EngineKind,
     generation: Generation,

@@ -18,7 +18,7 @@ const WORDS: [&str; 64] = [
 
 static TOKENS: LazyLock<[Token; 64]> = LazyLock::new(|| WORDS.map(|word| tokenize(word)[0]));
 
-/// The reply that the model would give if nothing cut it short.
+/// The reply that the model would give if it had no output limit.
 ///
 /// A prompt chooses it by ending in `[out:LENGTH]` or `[out:LENGTH:SEED]`. The marker is part of the text
 /// because some gateways drop JSON fields that they do not know.

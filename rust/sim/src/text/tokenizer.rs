@@ -1,4 +1,5 @@
-//! A tokenizer with no vocabulary file, whose token density follows the script as a real one's does.
+//! A tokenizer with no vocabulary file. As with a real one, the bytes in a token depend on the kind of text:
+//! most for English prose, fewer for Chinese, code and digits.
 
 use super::hash::scramble;
 
@@ -6,7 +7,7 @@ pub type Token = u32;
 
 /// Ids below this belong to the chat template.
 const FIRST_TEXT_TOKEN: u32 = 16;
-const VOCABULARY: u64 = 1 << 17;
+const VOCABULARY_SIZE: u64 = 1 << 17;
 /// Gives English prose a little over four bytes a token.
 const LETTERS_PER_TOKEN: usize = 6;
 const BLANKS_PER_TOKEN: usize = 8;
@@ -20,9 +21,9 @@ pub fn tokenize(text: &str) -> Vec<Token> {
 
 /// Appends the tokens of `text`.
 pub fn tokenize_into(text: &str, tokens: &mut Vec<Token>) {
-    tokens.extend(token_texts(text).map(|piece| {
-        let packed = piece.bytes().fold(0, |packed, byte| packed << 8 | u64::from(byte));
-        FIRST_TEXT_TOKEN + (scramble(packed) % VOCABULARY) as u32
+    tokens.extend(token_texts(text).map(|token| {
+        let packed = token.bytes().fold(0, |packed, byte| packed << 8 | u64::from(byte));
+        FIRST_TEXT_TOKEN + (scramble(packed) % VOCABULARY_SIZE) as u32
     }));
 }
 
@@ -36,14 +37,14 @@ pub fn token_texts(mut text: &str) -> impl Iterator<Item = &str> {
         if text.is_empty() {
             return None;
         }
-        let piece;
-        (piece, text) = text.split_at(piece_len(text.as_bytes()));
-        Some(piece)
+        let token;
+        (token, text) = text.split_at(first_token_bytes(text.as_bytes()));
+        Some(token)
     })
 }
 
-/// At most eight bytes, so that a piece packs into one word.
-fn piece_len(text: &[u8]) -> usize {
+/// The length of the first token of `text`. It is at most eight bytes, so that a token packs into a `u64`.
+fn first_token_bytes(text: &[u8]) -> usize {
     let space = usize::from(matches!(text, [b' ', next, ..] if !next.is_ascii_whitespace()));
     let body = &text[space..];
     let run = |limit, class: fn(&u8) -> bool| body.iter().take(limit).take_while(|byte| class(byte)).count();
@@ -62,7 +63,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn density_follows_the_script() {
+    fn bytes_per_token_depend_on_the_kind_of_text() {
         let prose = "The committee met on Tuesday to discuss whether the harbour should be dredged \
                      before winter, and nobody could agree about who would pay for the equipment.";
         for (text, bytes_per_token) in [
