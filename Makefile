@@ -1,4 +1,5 @@
-# Every target sets up what it needs, in .venv and the cache folder.
+# Every target sets up what it needs, in .venv and the cache folder. After the first run of a target, `demo`,
+# `test` and `lint` need no network.
 PYTHON ?= python3
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kvgate
 export PATH := $(CURDIR)/.venv/bin:$(PATH):$(HOME)/.cargo/bin:$(CACHE)/tools/bin
@@ -10,19 +11,24 @@ BIN := .venv/bin
 .PHONY: several soak test-cluster tools bench on-time study peers demo test lint test-engines l4 build rust
 
 demo: build
-	$(BIN)/kvgate demo
+	@$(BIN)/kvgate demo
 
-# The Python tests mostly wait, so the Rust tests build and run beside them.
+# TEST selects some tests: a path under tests/ (or FILE::NAME), rust/CRATE, rust/CRATE/tests/FILE.rs, or a part
+# of a test's name.
 test: build tools
-	log=$$(mktemp); nice -n 19 cargo test --quiet --workspace --exclude kvgate-python >$$log 2>&1 & \
-	$(BIN)/pytest; status=$$?; wait $$! || status=$$?; cat $$log; rm $$log; exit $$status
+	@$(BIN)/python tests/run.py $(if $(TEST),'$(TEST)')
 
+# The fuzz targets are a workspace of their own. A check links nothing, so CUSTOM_LIBFUZZER_PATH can name a
+# library that does not exist, which saves compiling libFuzzer's C++.
 lint: $(BIN)/.installed rust
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python tests/layers/check_crates.py
 	cargo fmt --check
 	cargo clippy --quiet --workspace --all-targets -- -D warnings
+	CUSTOM_LIBFUZZER_PATH=unused/libFuzzer.a cargo check --quiet --locked --manifest-path rust/fuzz/Cargo.toml --target-dir target
 
 # Real engines on the CPU, or those named by VLLM_URLS and SGLANG_URL.
 test-engines: build
@@ -32,7 +38,8 @@ test-engines: build
 l4: build
 	$(BIN)/python -m loadtest.bench.l4 $(if $(URLS),--urls $(URLS)) $(ARGS)
 
-# One hop's cost beside the peers', and how a decision's cost grows. Needs Linux, two cores and nginx.
+# One hop's cost beside the peers', and how a scheduling decision's cost grows. Needs Linux, two cores and nginx.
+# ARGS="--baseline PATH/TO/kvgate" also measures another build of kvgate in the same run.
 bench: build peers
 	cargo build --quiet --release -p kvgate-hop
 	$(BIN)/python -m loadtest.bench.hop $(ARGS)
@@ -42,7 +49,7 @@ bench: build peers
 on-time: build peers
 	$(BIN)/python -m loadtest.bench.on_time $(if $(TRACE),--trace $(TRACE)) $(ARGS)
 
-# The scheduler on the virtual clock: curves, do-no-harm and ablations.
+# The scheduler on the virtual clock: load curves, throughput against round robin, and each mechanism's gain.
 study: build
 	$(BIN)/python -m loadtest.bench.study $(if $(TRACE),--trace $(TRACE))
 
@@ -58,14 +65,20 @@ soak: build
 test-cluster: build
 	bash tests/cluster/run.sh $(CACHE)/cluster
 
+# The servers that some tests run: Prometheus, and Valkey or Redis.
 tools:
-	bash tests/install_tools.sh $(CACHE)/tools
+	@bash tests/install_tools.sh $(CACHE)/tools
 
+# The other projects' routers that the benchmarks compare with.
 peers: $(BIN)/.installed
 	bash loadtest/harness/install_peers.sh $(PEERS)
 
+# Installing the package asks the package index, so that is done once. Later builds only replace the extension
+# module in router/kvgate, and cargo decides what has changed.
 build: $(BIN)/.installed rust
-	$(BIN)/maturin develop --quiet --release --uv
+	@echo "==> Building kvgate's Rust code. The first build takes a few minutes."
+	@$(BIN)/maturin develop --release $$(test -e $(BIN)/.kvgate-installed && echo --skip-install || echo --uv)
+	@touch $(BIN)/.kvgate-installed
 
 rust:
 	@command -v cargo >/dev/null || { echo "kvgate builds with Rust 1.88 or newer. Install it from https://rustup.rs, then run make again."; exit 1; }
@@ -73,7 +86,9 @@ rust:
 
 $(BIN)/.installed: pyproject.toml | rust
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "kvgate needs Python 3.11 or newer. Run make with PYTHON=python3.11.")'
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --disable-pip-version-check uv
-	$(UV) pip install --quiet --requirements pyproject.toml --all-extras --group dev
-	touch $@
+	@echo "==> Installing the Python dependencies into .venv"
+	@test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	@$(BIN)/pip install --quiet --disable-pip-version-check uv
+	@$(UV) pip install --quiet --requirements pyproject.toml --all-extras --group dev
+	@rm -f $(BIN)/.kvgate-installed
+	@touch $@

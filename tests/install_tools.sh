@@ -9,7 +9,8 @@ PATH=$dir/bin:$PATH
 
 has() { type -P "$1" >/dev/null; }
 
-# A build without TLS rejects the option. One with it stops too, for want of a port.
+# A server built without TLS rejects --tls-port. One with TLS also exits at once, since it has no port to listen
+# on, and says so.
 has_tls() { has "$1" && [[ $("$1" --port 0 --tls-port 0 2>&1) == *"not listen anywhere"* ]]; }
 has_store() { has_tls valkey-server || has_tls redis-server; }
 
@@ -32,7 +33,8 @@ from_conda() {
     for program in $(missing); do link "$dir/conda/bin/$program"; done
 }
 
-# The servers' packages would start them on every interface, so none is installed whole.
+# Installing the servers' Debian packages would start them on every interface, so this only unpacks Prometheus,
+# and takes Redis from its package of tools.
 from_debian() {
     local program package scratch
     apt-get update -qq
@@ -56,6 +58,8 @@ from_debian() {
     fi
 }
 
+[[ $(missing) ]] || exit 0
+echo "==> Installing $(missing | xargs) into $dir, for the tests"
 if has micromamba; then from_conda; fi
 # Also after micromamba, since conda-forge's prometheus may come without promtool.
 if [[ $(missing) ]] && has apt-get && ((EUID == 0)); then from_debian; fi
