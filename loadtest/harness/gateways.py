@@ -1,4 +1,4 @@
-"""Starts kvgate or one of its peers in front of some replicas."""
+"""Starts kvgate, or another project's router (a peer), in front of some replicas."""
 
 import contextlib
 import os
@@ -17,16 +17,23 @@ _PEERS = {
     "smg": ["smg", "launch", "--log-level", "error"],
 }
 PEERS = list(_PEERS)
+_WORKERS_TIMEOUT_SECONDS = 30
 
 
 @contextlib.contextmanager
 def gateway(
-    name: str, urls: Sequence[str], flags: Sequence[str] = (), cores: Sequence[int] = ()
+    name: str,
+    urls: Sequence[str],
+    flags: Sequence[str] = (),
+    cores: Sequence[int] = (),
+    kvgate: Sequence[str] = KVGATE,
 ) -> Iterator[Server]:
+    """`name` is "kvgate" or one of `PEERS`. `kvgate` is the command that runs kvgate."""
+
     def command(port: int) -> list[str]:
         common = ["--host", "127.0.0.1", "--port", str(port), "--worker-urls", *urls, *flags]
         if name == "kvgate":
-            return [*KVGATE, "serve", *common]
+            return [*kvgate, "serve", *common]
         program, *arguments = _PEERS[name]
         folder = Path(os.environ.get("PEERS", "~/.cache/kvgate/peers")).expanduser()
         metrics = ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())]
@@ -40,7 +47,8 @@ def gateway(
 
 def _wait_for_workers(url: str, count: int) -> None:
     """A peer is ready with its first worker, and adds the others in the background."""
-    for _ in range(300):
+    deadline = time.monotonic() + _WORKERS_TIMEOUT_SECONDS
+    while time.monotonic() < deadline:
         workers = httpx.get(f"{url}/workers", trust_env=False).json()["workers"]
         if sum(worker["is_healthy"] for worker in workers) == count:
             return

@@ -1,61 +1,100 @@
-"""The table and the plot of the hop benchmark."""
+"""Writes the hop benchmark's results as JSON, as a Markdown table and as a plot."""
 
 import json
 import statistics
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 
+from loadtest.bench.hop.servers import BASELINE
 from loadtest.harness.gateways import PEERS
+from loadtest.harness.tables import Row, table
 
-#: Each row's title, the factor to its unit, and the most that kvgate should be of the best peer.
-_ROWS = {
-    "cpu_2k": ("CPU a request, 2 KB (µs)", 1e6, 0.8),
-    "cpu_64k": ("CPU a request, 64 KB (µs)", 1e6, 0.7),
-    "cpu_event": ("CPU a streamed event (µs)", 1e6, 1.0),
-    "p50": ("Added latency, p50 (µs)", 1e6, 1.0),
-    "p99": ("Added latency, p99 (µs)", 1e6, 1.0),
-    "memory": ("Resident memory, 2 KB load (MiB)", 2**-20, 0.6),
-    "memory_64k": ("Resident memory, 64 KB load (MiB)", 2**-20, 0.6),
-}
-_NAMES = {"uvicorn": "`create_app()` under uvicorn"}
+_MICROSECOND = 1e-6
+_MEBIBYTE = 2**20
+_COLUMN_TITLES = {"uvicorn": "`create_app()` under uvicorn"}
+
+#: For each gateway, its figure in each round.
+Rounds = dict[str, list[float]]
+
+
+@dataclass(frozen=True)
+class _Quantity:
+    """One row of the table."""
+
+    #: Its key under "rows" in hop.json.
+    key: str
+    title: str
+    #: The unit of the title, in seconds or bytes.
+    unit: float
+    decimals: int = 0
+
+    def medians(self, rounds: Rounds) -> dict[str, float]:
+        return {name: statistics.median(figures) / self.unit for name, figures in rounds.items()}
+
+
+_CPU = [
+    _Quantity("cpu_2k", "CPU a request, 2 KB (µs)", _MICROSECOND),
+    _Quantity("cpu_64k", "CPU a request, 64 KB (µs)", _MICROSECOND),
+    _Quantity("cpu_event", "CPU a streamed event (µs)", _MICROSECOND, decimals=1),
+]
+_QUANTITIES = [
+    *_CPU,
+    _Quantity("p50", "Added latency, p50 (µs)", _MICROSECOND),
+    _Quantity("p99", "Added latency, p99 (µs)", _MICROSECOND),
+    _Quantity("memory", "Resident memory, 2 KB load (MiB)", _MEBIBYTE),
+    _Quantity("memory_64k", "Resident memory, 64 KB load (MiB)", _MEBIBYTE),
+]
 
 
 def write_report(results: dict[str, Any], folder: Path) -> str:
+    """Returns the Markdown."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "hop.json").write_text(json.dumps(results, indent=1))
-    medians = {
-        row: {name: statistics.median(values) * factor for name, values in results["rows"][row].items()}
-        for row, (_, factor, _) in _ROWS.items()
-    }
-    names = list(medians["cpu_2k"])
-    lines = [["", *(_NAMES.get(name, name) for name in names), "kvgate / best peer", "Target"]]
-    lines.append(["---"] + ["--:"] * (len(names) + 2))
-    for row, (title, _, target) in _ROWS.items():
-        ratio = medians[row]["kvgate"] / min(medians[row][name] for name in names if name in PEERS)
-        figures = [f"{medians[row][name]:,.{int(row == 'cpu_event')}f}" for name in names]
-        lines.append(
-            [title, *figures, f"{ratio:.2f}x", f"{target}x, {'met' if ratio <= target else 'missed'}"]
-        )
-    held = results["held_streams"]
-    text = "\n".join(f"| {' | '.join(line)} |" for line in lines) + (
-        f"\n\nMedians of {results['rounds']} rounds. Latency at {results['latency_rate']:,.0f} requests/s.\n"
-        f"kvgate held {held['open']:,} streams at once, at {held['bytes_a_stream'] / 1024:.0f} KiB each.\n"
+    rows = [_row(quantity, results["rows"][quantity.key]) for quantity in _QUANTITIES]
+    streams = results["held_streams"]
+    text = (
+        f"{table(rows)}\n\n"
+        f"Medians of {results['rounds']} rounds. Latency at {results['latency_rate']:,.0f} requests/s.\n"
+        f"kvgate had {streams['open']:,} streams open at once, "
+        f"at {streams['bytes_a_stream'] / 1024:.0f} KiB each.\n"
     )
     (folder / "hop.md").write_text(text)
-    _plot(medians, [name for name in names if name != "uvicorn"], folder / "hop.png")
+    _plot_cpu(results["rows"], folder / "hop.png")
     return text
 
 
-def _plot(medians: dict[str, dict[str, float]], names: list[str], path: Path) -> None:
+def _row(quantity: _Quantity, rounds: Rounds) -> Row:
+    medians = quantity.medians(rounds)
+    row = {"": quantity.title}
+    for name, median in medians.items():
+        row[_COLUMN_TITLES.get(name, name)] = f"{median:,.{quantity.decimals}f}"
+    if peers := [median for name, median in medians.items() if name in PEERS]:
+        row["kvgate / best peer"] = f"{medians['kvgate'] / min(peers):.2f}x"
+    if BASELINE in rounds:
+        row["kvgate / baseline (range of rounds)"] = _ratio_by_round(rounds["kvgate"], rounds[BASELINE])
+    return row
+
+
+def _ratio_by_round(ours: list[float], baseline: list[float]) -> str:
+    """The two figures of a round were measured seconds apart, so their ratio cancels the machine's drift."""
+    if min(baseline) <= 0:
+        return "-"
+    ratios = [our / their for our, their in zip(ours, baseline, strict=True)]
+    return f"{statistics.median(ratios):.3f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def _plot_cpu(rows: dict[str, Rounds], path: Path) -> None:
     figure = Figure(figsize=(10, 2.2), layout="constrained")
-    colours = ["#0072b2" if name == "kvgate" else "#999999" for name in names]
-    for axes, row in zip(figure.subplots(1, 3, sharey=True), list(_ROWS)[:3], strict=True):
-        axes.bar_label(
-            axes.barh(names, [medians[row][name] for name in names], color=colours), fmt="%.0f", padding=2
-        )
-        axes.set_title(_ROWS[row][0], fontsize=10)
+    for axes, quantity in zip(figure.subplots(1, len(_CPU), sharey=True), _CPU, strict=True):
+        medians = quantity.medians(rows[quantity.key])
+        medians.pop("uvicorn", None)
+        colours = ["#0072b2" if name == "kvgate" else "#999999" for name in medians]
+        bars = axes.barh(list(medians), list(medians.values()), color=colours)
+        axes.bar_label(bars, fmt="%.0f", padding=2)
+        axes.set_title(quantity.title, fontsize=10)
         axes.yaxis.set_inverted(True)
         axes.margins(x=0.15)
         axes.spines[["top", "right"]].set_visible(False)
