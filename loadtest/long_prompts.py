@@ -1,4 +1,4 @@
-"""Streamed long prompts that share nothing, so that together they press on the KV cache.
+"""Streamed long prompts that share nothing, so that together they fill the KV cache.
 
 locust -f loadtest/long_prompts.py --headless -H http://127.0.0.1:8080
 """
@@ -22,9 +22,9 @@ class Writer(ModelUser):
 
     @task
     def ask(self) -> None:
-        context = self.target.context
+        context = self.endpoint.context
         text = prose(self.random, self.random.randint(context // 2, context * 7 // 10))
-        # The opening is not seeded, or a second run would find the first one's prompts in the cache.
+        # The first word is not seeded, or a second run would find the first one's prompts in the cache.
         prompt = f"{secrets.token_hex(4)} {text}\n\nWrite a long story with these words."
         # No `ignore_eos`: SGLang reserves the whole output of such a request, and so never retracts it.
         self.chat([{"role": "user", "content": prompt}], self.random.randint(context // 64, context // 16))

@@ -20,6 +20,8 @@ from loadtest.scenario.user import ModelUser
 _MOST_TURNS = 12
 _CHANCE_OF_LEAVING = 0.1
 _TEMPLATE_TOKENS_A_TURN = 16
+# A reply can take more tokens as a prompt than it did to write, so a chat ends short of the context limit.
+_MAX_CONTEXT_FRACTION = 0.85
 
 
 @functools.cache
@@ -32,14 +34,14 @@ class Chatter(ModelUser):
 
     @task
     def converse(self) -> None:
-        context = self.target.context
+        context = self.endpoint.context
         used = context // 4
         messages = [{"role": "system", "content": _system_prompt(used)}]
         for _ in range(_MOST_TURNS):
-            said, max_tokens = self.random.randint(context // 128, context // 13), self.random.randint(16, 64)
+            said = self.random.randint(context // 128, context // 13)
+            max_tokens = self.random.randint(16, 64)
             used += said + max_tokens + _TEMPLATE_TOKENS_A_TURN
-            # A reply can take more tokens as a prompt than it did to write, so leave a margin.
-            if used > context * 0.85:
+            if used > context * _MAX_CONTEXT_FRACTION:
                 return
             messages.append({"role": "user", "content": prose(self.random, said)})
             reply = self.chat(messages, max_tokens)

@@ -17,7 +17,9 @@ from loadtest.scenario.lifecycle import Scenario
 from loadtest.scenario.prose import prose
 from loadtest.scenario.user import ModelUser
 
-_POPULARITY = [rank**-0.8 for rank in range(1, 65)]
+_DOCUMENTS = 64
+_ZIPF_EXPONENT = 0.8
+_POPULARITY = [place**-_ZIPF_EXPONENT for place in range(1, _DOCUMENTS + 1)]
 
 
 @functools.cache
@@ -33,7 +35,7 @@ class Reader(ModelUser):
 
     @task
     def ask(self) -> None:
-        system, documents = _library(self.target.context)
+        system, documents = _library(self.endpoint.context)
         [document] = self.random.choices(documents, _POPULARITY)
         question = f"{document}\n\nWhat does this say about {prose(self.random, 40)}?"
         messages = [{"role": "system", "content": system}, {"role": "user", "content": question}]

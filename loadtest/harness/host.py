@@ -1,12 +1,12 @@
-"""The CPU time of a server that something else started on this machine."""
+"""Finds a server's processes on this machine, and reads their CPU time."""
 
 import contextlib
 from urllib.parse import urlsplit
 
 import psutil
 
-#: A single-threaded process above this percentage of a core makes its work wait.
-SATURATED_PERCENT = 85
+#: A single-threaded process above this percentage of a core is taken to be the bottleneck.
+SATURATED_CPU_PERCENT = 85
 
 
 def listener(url: str) -> psutil.Process | None:
@@ -24,9 +24,19 @@ def listener(url: str) -> psutil.Process | None:
     return None
 
 
+def family(process: psutil.Process) -> list[psutil.Process]:
+    """The process and all its descendants, since an engine is several processes."""
+    return [process, *process.children(recursive=True)]
+
+
+def family_cpu_seconds(process: psutil.Process) -> float:
+    times = [member.cpu_times() for member in family(process)]
+    return sum(each.user + each.system for each in times)
+
+
 def cpu_seconds(process: psutil.Process) -> float | None:
-    """With its children, since an engine is several processes. None once it has gone."""
+    """`family_cpu_seconds` for a server that something else started, and so may stop: None once it has."""
     try:
-        return sum(sum(member.cpu_times()[:2]) for member in [process, *process.children(recursive=True)])
+        return family_cpu_seconds(process)
     except psutil.Error:
         return None

@@ -1,4 +1,4 @@
-"""nginx in front of some servers: the floor of a hop's cost, and a load balancer that knows nothing."""
+"""nginx in front of some servers: the lower bound of a hop's cost, and a plain load balancer."""
 
 import contextlib
 import tempfile
@@ -24,11 +24,14 @@ http {{
 
 @contextlib.contextmanager
 def nginx(urls: Sequence[str], cores: Sequence[int] = (), at_random: bool = False) -> Iterator[Server]:
+    """Sends requests to `urls` in turn, or at random."""
     with tempfile.TemporaryDirectory() as folder:
 
         def command(port: int) -> list[str]:
             servers = "".join(f"server {url.removeprefix('http://')};" for url in urls)
-            config = _CONFIG.format(folder=folder, servers=servers, port=port, choice="random;" * at_random)
+            config = _CONFIG.format(
+                folder=folder, servers=servers, port=port, choice="random;" if at_random else ""
+            )
             Path(folder, "conf").write_text(config)
             return ["nginx", "-c", f"{folder}/conf", "-e", "stderr"]
 

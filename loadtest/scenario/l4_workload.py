@@ -1,4 +1,4 @@
-"""The benchmark of vllm-project/vllm#37730: what was published, and our payloads in place of what was not."""
+"""The benchmark of vllm-project/vllm#37730: its published load and results, and payloads of our own."""
 
 from dataclasses import dataclass
 from random import Random
@@ -6,16 +6,21 @@ from typing import Any
 
 from loadtest.scenario.prose import prose
 
-USERS = 150
-SECONDS = 45
-PROMPT_TOKENS = (32, 128)
-# With a mean of 28, an L4's measured step time gives about the published latency of vLLM. Lengths vary
-# because equal ones would make the users finish in waves, and the count jump by a wave at a time.
-OUTPUT_TOKENS = (8, 48)
+PUBLISHED_USERS = 150
+PUBLISHED_SECONDS = 45
+PAYLOAD_COUNT = 256
+MIN_PROMPT_TOKENS = 32
+MAX_PROMPT_TOKENS = 128
+# With a mean output of 28 tokens, an L4's measured step time gives about vLLM's published latency. Lengths
+# vary because with equal ones all users would finish together, and the count of requests would rise in jumps.
+MIN_OUTPUT_TOKENS = 8
+MAX_OUTPUT_TOKENS = 48
 
 
 @dataclass(frozen=True)
 class Published:
+    """One engine's row of the published results."""
+
     name: str
     requests: int
     requests_per_second: float
@@ -31,12 +36,12 @@ PUBLISHED = {
 
 def _payload(random: Random) -> dict[str, Any]:
     return {
-        "prompt": prose(random, random.randint(*PROMPT_TOKENS)),
-        "max_tokens": random.randint(*OUTPUT_TOKENS),
+        "prompt": prose(random, random.randint(MIN_PROMPT_TOKENS, MAX_PROMPT_TOKENS)),
+        "max_tokens": random.randint(MIN_OUTPUT_TOKENS, MAX_OUTPUT_TOKENS),
         "temperature": 0,
         # So that every engine and model does the same work.
         "ignore_eos": True,
     }
 
 
-POOL = [_payload(Random(seed)) for seed in range(256)]
+PAYLOADS = [_payload(Random(seed)) for seed in range(PAYLOAD_COUNT)]

@@ -12,7 +12,7 @@ from locust.env import Environment
 from locust.runners import WorkerRunner
 
 from loadtest.harness import host
-from loadtest.scenario.endpoint import TargetError, discover
+from loadtest.scenario.endpoint import EndpointError, discover
 from loadtest.scenario.run import Run, describe
 from loadtest.scenario.tally import Tally
 
@@ -20,7 +20,7 @@ _log = logging.getLogger("kvgate.loadtest")
 
 
 class Scenario:
-    """A locustfile makes one, with its default users and seconds."""
+    """Listens to Locust's events for one locustfile, which gives it the default users and seconds."""
 
     def __init__(self, users: int, seconds: int) -> None:
         self._defaults = {"num_users": users, "run_time": seconds}
@@ -55,7 +55,8 @@ class Scenario:
         self._options: Namespace = environment.parsed_options
         options = self._options
         if options.spawn_rate is None:
-            # All at once, as in the original. Locust's warning would blame the user for that.
+            # All users start at once, as in the published L4 benchmark. Locust warns of such a spawn rate,
+            # but whoever runs it did not choose this one.
             options.spawn_rate = options.num_users
             logging.getLogger("locust.runners").addFilter(lambda line: "spawn rate" not in line.getMessage())
         # The web interface takes its address later, and a worker gets it from the master.
@@ -73,12 +74,12 @@ class Scenario:
     def _prepare(self) -> Run | None:
         options = self._options
         try:
-            target = discover(self._environment.host, options.api_key, options.model, options.context)
-        except TargetError as error:
+            endpoint = discover(self._environment.host, options.api_key, options.model, options.context)
+        except EndpointError as error:
             _log.error("%s", error)
             return None
-        # The search is slow, and a worker would make it while the master's clock runs.
-        return Run(target, None if options.worker else host.listener(target.url))
+        # A worker skips the search for the server's process: it is slow, and the master's clock is running.
+        return Run(endpoint, None if options.worker else host.listener(endpoint.url))
 
     def _start(self, **_: object) -> None:
         if self.run and self._options.headless:
@@ -109,7 +110,7 @@ class Scenario:
             self.run.close()
 
     def _judge(self, environment: Environment, **_: object) -> None:
-        """Locust fails a run that had failures, but passes one in which nothing happened."""
+        """Fails a run in which no request finished. Locust itself fails only a run that had failures."""
         if isinstance(environment.runner, WorkerRunner):
             return
         if not self.run or self.run.tally.requests + self.run.tally.failures == 0:

@@ -7,15 +7,17 @@ import psutil
 
 from loadtest.harness import host
 from loadtest.harness.tables import figure, table
-from loadtest.scenario.endpoint import Target
+from loadtest.scenario.endpoint import Endpoint
 from loadtest.scenario.tally import Tally
 
 Summary = dict[str, Any]
 
 
 class Run:
-    def __init__(self, target: Target, server: psutil.Process | None) -> None:
-        self.target = target
+    """A run's clock, CPU readings and tally. `server` is the process under test, if it is on this machine."""
+
+    def __init__(self, endpoint: Endpoint, server: psutil.Process | None) -> None:
+        self.endpoint = endpoint
         self._server = server
         self.restart()
 
@@ -53,9 +55,9 @@ class Run:
         closing = self.close()
         return {
             "version": 1,
-            "url": self.target.url,
-            "engine": self.target.engine,
-            "model": self.target.model,
+            "url": self.endpoint.url,
+            "engine": self.endpoint.engine,
+            "model": self.endpoint.model,
             "requests": self.tally.requests,
             "failures": self.tally.failures,
             "requests_per_second": self.tally.requests / closing["seconds"],
@@ -69,7 +71,7 @@ class Run:
 
 
 def describe(summary: Summary) -> str:
-    """The columns of the original L4 benchmark, then percentiles."""
+    """The summary as text: the columns of the published L4 benchmark, then percentiles."""
     totals = {
         "Engine": summary["engine"],
         "Requests": f"{summary['requests']:,}",
@@ -86,12 +88,12 @@ def describe(summary: Summary) -> str:
     ]
     busiest = max(summary["generator_cpu_percent"])
     generator = f"The load generator's busiest process used {busiest:.0f}% of a core."
-    if busiest >= host.SATURATED_PERCENT:
+    if busiest >= host.SATURATED_CPU_PERCENT:
         generator += " It was the limit, so the server may be faster than this: add --processes."
     parts = [
         f"{summary['model']} at {summary['url']}, for {summary['seconds']:.1f} s",
-        table([totals]),
-        *([table(spreads)] if spreads else []),
+        table([totals], padded=True),
+        *([table(spreads, padded=True)] if spreads else []),
         "Host CPU is that of the process at this address and its children, if it is on this machine.",
         generator,
     ]

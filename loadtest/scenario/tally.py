@@ -7,13 +7,15 @@ from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any
 
-from loadtest.harness.replies import Stream
+from loadtest.harness.replies import Reply
 
 
 @dataclass
 class Timings:
+    """A histogram of durations, in seconds."""
+
     total: float = 0
-    #: By seconds to three digits, so that a long run's memory is bounded.
+    #: Keyed by the duration to three significant digits, so that a long run's memory is bounded.
     counts: Counter[float] = field(default_factory=Counter)
 
     def add(self, seconds: float) -> None:
@@ -24,14 +26,16 @@ class Timings:
         if not self.counts:
             return None
         values = sorted(self.counts)
-        ranks = list(accumulate(self.counts[value] for value in values))
-        count = ranks[-1]
-        percentiles = {f"p{p}": values[bisect_left(ranks, math.ceil(count * p / 100))] for p in (50, 90, 99)}
+        cumulative = list(accumulate(self.counts[value] for value in values))
+        count = cumulative[-1]
+        percentiles = {
+            f"p{p}": values[bisect_left(cumulative, math.ceil(count * p / 100))] for p in (50, 90, 99)
+        }
         return {"count": count, "mean": self.total / count, **percentiles, "max": values[-1]}
 
 
 class Tally:
-    """Only whole replies are timed: a quick refusal must not improve a latency."""
+    """A run's failures and timings. Only whole replies are timed, so a quick refusal improves no latency."""
 
     def __init__(self) -> None:
         self.failures = 0
@@ -41,7 +45,7 @@ class Tally:
     def requests(self) -> int:
         return self.timings["latency"].counts.total()
 
-    def add(self, sent: float, ended: float, stream: Stream | None) -> None:
+    def add(self, sent: float, ended: float, stream: Reply | None) -> None:
         self.timings["latency"].add(ended - sent)
         if stream:
             self.timings["ttft"].add(stream.arrivals[0] - sent)

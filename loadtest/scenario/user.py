@@ -10,17 +10,19 @@ from locust import FastHttpUser
 from locust.contrib.fasthttp import FAILURE_EXCEPTIONS
 from locust.exception import StopUser
 
-from loadtest.harness.replies import BadReply, Stream, check_completion, excerpt, read_stream
+from loadtest.harness.replies import BadReply, Reply, check_completion, excerpt, read_stream
 from loadtest.scenario.lifecycle import Scenario
 
 Message = dict[str, str]
 
 # Without it, a server that refuses at once would be sent requests as fast as the generator can spin.
-_PAUSE_AFTER_FAILURE = 0.1
-_numbers = itertools.count()
+_PAUSE_AFTER_FAILURE_SECONDS = 0.1
+_user_numbers = itertools.count()
 
 
 class ModelUser(FastHttpUser):
+    """Sends one request at a time, checks each reply, and records it in the scenario's run."""
+
     abstract = True
     insecure = False
     # Under pressure a request may rightly queue for minutes.
@@ -31,11 +33,11 @@ class ModelUser(FastHttpUser):
         if self.scenario.run is None:
             raise StopUser
         self._run = self.scenario.run
-        self.target = self._run.target
-        self.random = Random(f"{self.environment.runner.worker_index}/{next(_numbers)}")
-        # A compressing proxy would hold tokens back.
+        self.endpoint = self._run.endpoint
+        self.random = Random(f"{self.environment.runner.worker_index}/{next(_user_numbers)}")
+        # A compressing proxy would delay tokens.
         self._headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
-        self._headers |= self.target.headers
+        self._headers |= self.endpoint.headers
 
     def complete(self, payload: dict[str, Any]) -> None:
         self._post("/v1/completions", payload, streamed=False)
@@ -46,12 +48,13 @@ class ModelUser(FastHttpUser):
         stream = self._post("/v1/chat/completions", payload, streamed=True)
         return stream.text if stream else None
 
-    def _post(self, path: str, payload: dict[str, Any], streamed: bool) -> Stream | None:
-        body = json.dumps({"model": self.target.model, **payload})
+    def _post(self, path: str, payload: dict[str, Any], streamed: bool) -> Reply | None:
+        body = json.dumps({"model": self.endpoint.model, **payload})
         stream, problem, sent = None, None, time.perf_counter()
-        # Always `stream`, so that a body that breaks off raises here, whatever kind it is.
+        # `stream=True` even for a reply that is not streamed, so that a body that breaks off raises in
+        # `_read`.
         with self.client.post(
-            self.target.url + path, body, name=path, headers=self._headers, stream=True, catch_response=True
+            self.endpoint.url + path, body, name=path, headers=self._headers, stream=True, catch_response=True
         ) as response:
             try:
                 stream = _read(response, streamed)
@@ -68,13 +71,13 @@ class ModelUser(FastHttpUser):
             if response.status_code:
                 response.release()
             self._run.tally.failures += 1
-            time.sleep(_PAUSE_AFTER_FAILURE)
+            time.sleep(_PAUSE_AFTER_FAILURE_SECONDS)
         elif self._run.is_open:
             self._run.tally.add(sent, ended, stream)
         return stream
 
 
-def _read(response: Any, streamed: bool) -> Stream | None:
+def _read(response: Any, streamed: bool) -> Reply | None:
     if not response.status_code:
         raise BadReply(f"no reply: {response.error!r}")
     if response.status_code != 200:

@@ -1,6 +1,5 @@
-"""What the soak test holds against the gateway."""
+"""The soak test's checks: a verdict on each request, and the problems of the run as a whole."""
 
-import json
 import math
 import statistics
 from collections import Counter
@@ -8,11 +7,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from loadtest.harness.replies import BadReply, Reply
+
+#: The points at which an impatient client may leave.
 STAGES = ("uploading", "waiting for a stream", "waiting for a plain reply", "streaming")
 REFUSED = "refused with the gateway's 429"
 CUT = "cut after it began, by its replica's death"
-#: A run that saw none of one of these has not tested it.
-WANTED = (
+#: The acceptable verdicts. A run must produce each of them, or it has not tested that case.
+EXPECTED_VERDICTS = (
     "whole, streamed",
     "whole, plain",
     "whole, read slowly",
@@ -21,17 +23,18 @@ WANTED = (
     *(f"cancelled while {stage}" for stage in STAGES),
 )
 TWICE, WRONG, FAILED = "answered twice", "answered wrongly", "failed"
-#: The share of the run in which pools and buffers reach their size.
-WARM_UP = 1 / 3
-#: What the allocators' own drift may add.
-MEMORY_SLACK = 3 << 20
+#: The part of the run in which connection pools and buffers grow to their working size.
+WARM_UP_FRACTION = 1 / 3
+#: Memory may grow by this much after warm-up, since the allocators' own use drifts.
+MEMORY_SLACK_BYTES = 3 << 20
 
 
 @dataclass
-class Exchange:
+class Observation:
     """One request, as its client saw it."""
 
     id: str
+    #: The text that a simulated replica gives for this request.
     expected: str
     stream: bool
     slow: bool = False
@@ -48,84 +51,88 @@ class Exchange:
 
 @dataclass(frozen=True)
 class Kill:
+    """A replica's death, at a time by `time.monotonic`."""
+
     url: str
     at: float
 
 
-def judge(exchange: Exchange, kills: Sequence[Kill]) -> str:
-    """Replicas die one at a time, so there is always a healthy one, and only a 429 may stand for a reply."""
-    cancelled = exchange.cancelled and f"cancelled while {exchange.cancelled}"
-    if exchange.status is None:
+def judge(seen: Observation, kills: Sequence[Kill]) -> str:
+    """The verdict on one request.
+
+    Replicas die one at a time, so the gateway always has a healthy one to retry on. The only acceptable error
+    is therefore its own 429, and the only acceptable cut is that of a reply whose replica died.
+    """
+    cancelled = seen.cancelled and f"cancelled while {seen.cancelled}"
+    if seen.status is None:
         return cancelled or FAILED
-    if exchange.headers.get("x-request-id") != exchange.id:
+    if seen.headers.get("x-request-id") != seen.id:
         return WRONG
-    if exchange.status != 200:
-        if cancelled and exchange.status == 429:
+    if seen.status != 200:
+        if cancelled and seen.status == 429:
             return cancelled
-        return REFUSED if _is_overload(exchange) else FAILED
-    is_whole = not (cancelled or exchange.error)
-    if (is_whole or exchange.stream) and (fault := _fault_in_text(exchange, is_whole)):
+        return REFUSED if _is_overload(seen) else FAILED
+    is_whole = not (cancelled or seen.error)
+    if (is_whole or seen.stream) and (fault := _fault_in_text(seen, is_whole)):
         return fault
     if is_whole:
-        return "whole, " + ("read slowly" if exchange.slow else "streamed" if exchange.stream else "plain")
-    backend = exchange.headers.get("x-kvgate-backend")
-    died = any(kill.url == backend and exchange.began <= kill.at <= exchange.ended for kill in kills)
-    return cancelled or (CUT if died and exchange.error != "TimeoutError" else FAILED)
+        return "whole, " + ("read slowly" if seen.slow else "streamed" if seen.stream else "plain")
+    backend = seen.headers.get("x-kvgate-backend")
+    died = any(kill.url == backend and seen.began <= kill.at <= seen.ended for kill in kills)
+    return cancelled or (CUT if died and seen.error != "TimeoutError" else FAILED)
 
 
-def _is_overload(exchange: Exchange) -> bool:
+def _is_overload(seen: Observation) -> bool:
     codes = (b'"code":"queue_full"', b'"code":"queue_timeout"')
-    is_own = any(code in exchange.body for code in codes)
-    return exchange.status == 429 and is_own and "retry-after" in exchange.headers
+    is_own = any(code in seen.body for code in codes)
+    return seen.status == 429 and is_own and "retry-after" in seen.headers
 
 
-def _fault_in_text(exchange: Exchange, is_whole: bool) -> str | None:
-    parts, is_done = [exchange.body], True
-    if exchange.stream:
-        *events, rest = exchange.body.split(b"\n\n")
-        parts = [event.removeprefix(b"data: ") for event in events]
-        if b"[DONE]" in parts[:-1]:
-            return TWICE
-        is_done = parts[-1:] == [b"[DONE]"] and not rest
-        parts = [part for part in parts if part != b"[DONE]"]
+def _fault_in_text(seen: Observation, is_whole: bool) -> str | None:
+    """TWICE, WRONG or None. A stream that did not reach its end must be a prefix of the expected text."""
+    reply = Reply()
+    unfinished_event = b""
     try:
-        replies = [json.loads(part) for part in parts]
-        text = "".join(_text(choice) for reply in replies for choice in reply["choices"])
-        if len({reply["id"] for reply in replies}) > 1:
-            return TWICE
-    except (ValueError, LookupError, TypeError):
+        if seen.stream:
+            events, _, unfinished_event = seen.body.rpartition(b"\n\n")
+            for line in events.split(b"\n"):
+                reply.add_line(line)
+        else:
+            reply.add_message(seen.body)
+    except BadReply:
         return WRONG
-    if is_whole or (exchange.stream and is_done):
-        return None if is_done and text == exchange.expected else WRONG
-    return None if exchange.expected.startswith(text) else WRONG
-
-
-def _text(choice: dict[str, Any]) -> str:
-    return choice.get("text") or (choice.get("delta") or choice.get("message") or {}).get("content") or ""
+    if reply.continues_after_done or len(reply.ids) > 1:
+        return TWICE
+    if reply.has_extras:
+        return WRONG
+    has_ended = not seen.stream or (reply.has_done and not unfinished_event)
+    if has_ended:
+        return None if reply.text == seen.expected else WRONG
+    return None if not is_whole and seen.expected.startswith(reply.text) else WRONG
 
 
 def memory_growth(samples: Sequence[int]) -> float:
-    """From the first third of the samples after warm-up to the last third, in bytes."""
-    warm = samples[int(len(samples) * WARM_UP) :]
+    """In bytes, between the medians of the first and the last third of the samples after warm-up."""
+    warm = samples[int(len(samples) * WARM_UP_FRACTION) :]
     third = len(warm) // 3
     return statistics.median(warm[-third:]) - statistics.median(warm[:third]) if third else math.inf
 
 
 def leftovers(state: Mapping[str, Any], metrics: str) -> dict[str, float]:
-    """What is not zero in `/admin/backends` and `/metrics`. A figure that is missing is an error."""
+    """The counts of open work that are not zero in `/admin/backends` and `/metrics`. A missing one raises."""
     values = dict(line.rsplit(" ", 1) for line in metrics.splitlines() if not line.startswith("#"))
-    held = {
+    counts = {
         name: float(values[f"kvgate_{name}"]) for name in ("open_requests", "queued_requests", "queued_bytes")
     }
     for backend in state["backends"]:
         for name in ("in_flight_requests", "in_flight_sequences", "in_flight_tokens"):
-            held[f"{name} of {backend['url']}"] = backend[name]
-    return {name: value for name, value in held.items() if value}
+            counts[f"{name} of {backend['url']}"] = backend[name]
+    return {name: value for name, value in counts.items() if value}
 
 
 def problems(counts: Counter[str], memory: Sequence[int], left: Mapping[str, float]) -> list[str]:
     found = [f"{counts[verdict]} requests {verdict}" for verdict in (TWICE, WRONG, FAILED) if counts[verdict]]
-    found += [f"the run had no request {verdict}" for verdict in WANTED if not counts[verdict]]
-    if (growth := memory_growth(memory)) > MEMORY_SLACK:
+    found += [f"the run had no request {verdict}" for verdict in EXPECTED_VERDICTS if not counts[verdict]]
+    if (growth := memory_growth(memory)) > MEMORY_SLACK_BYTES:
         found.append(f"memory grew by {growth / 2**20:.1f} MiB after warm-up")
     return found + [f"the ledger ended with {name} at {value:g}" for name, value in left.items()]

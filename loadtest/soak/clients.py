@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import random
 import socket
 import time
@@ -12,14 +13,27 @@ from typing import Any
 import aiohttp
 import httpx
 
-from loadtest.soak.checks import STAGES, Exchange
+from loadtest.soak.checks import STAGES, Observation
 
 UPLOADING, AWAITING_STREAM, AWAITING_PLAIN, STREAMING = STAGES
 #: Far above the queue's timeout and the longest reply together.
 HANG_SECONDS = 60
-CANCELLED_SHARE, SLOW_SHARE = 0.25, 0.01
-#: A slow reader's reply must outgrow the buffers on its way, and it reads none of it for this long.
-SLOW_TOKENS, SLOW_PAUSE = 700, 9.0
+CANCELLED_FRACTION = 0.25
+SLOW_FRACTION = 0.01
+#: Of the requests whose kind of client does not decide it.
+STREAMED_FRACTION = 0.6
+#: A slow reader's reply is long enough to fill the buffers on its way, and the reader starts with a pause.
+SLOW_TOKENS = 700
+SLOW_PAUSE_SECONDS = 9.0
+#: An impatient client leaves after a log-uniform time in this range: from before the gateway has read the
+#: request, through its wait in the queue, to well into a plain reply.
+MIN_PATIENCE_SECONDS = 0.001
+MAX_PATIENCE_SECONDS = 2.0
+_SHARED_PREFIXES = 8
+_SHARED_PREFIX_WORDS = 100
+_MAX_UNIQUE_WORDS = 200
+_NARROW_RECEIVE_BUFFER_BYTES = 2048
+_NARROW_SEGMENT_BYTES = 536
 _WORDS = ["the", "harbour", "of", "winter", "and", "engine", "a", "report", "river", "was"]
 
 
@@ -33,7 +47,7 @@ class Script:
 
 
 def scripts(replica: str, lengths: list[int], first_seed: int = 0) -> list[Script]:
-    """Asks a replica directly, so that the gateway has no part in what it is judged against."""
+    """One script for each reply length. The texts come straight from a replica, never through the gateway."""
     markers = [f" [out:{tokens}:{seed}]" for seed, tokens in enumerate(lengths, first_seed)]
     body = {"model": "sim-model", "prompt": markers, "max_tokens": max(lengths) + 1}
     reply = httpx.post(f"{replica}/v1/completions", json=body, trust_env=False, timeout=HANG_SECONDS)
@@ -42,14 +56,16 @@ def scripts(replica: str, lengths: list[int], first_seed: int = 0) -> list[Scrip
 
 
 def _narrow_socket(address: tuple[Any, ...]) -> socket.socket:
-    """On loopback the kernel would buffer megabytes, and the gateway never feel a slow reader."""
+    """A socket with tiny buffers. With the usual megabytes, a slow reader would never stall the gateway."""
     narrow = socket.socket(*address[:3])
-    narrow.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2048)
-    narrow.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 536)
+    narrow.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _NARROW_RECEIVE_BUFFER_BYTES)
+    narrow.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, _NARROW_SEGMENT_BYTES)
     return narrow
 
 
 class Clients:
+    """Sends the run's requests. Slow readers get the `long` scripts, and all others the `short` ones."""
+
     def __init__(self, url: str, short: list[Script], long: list[Script]) -> None:
         self._short, self._long = short, long
         self.usual = aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0))
@@ -60,42 +76,46 @@ class Clients:
         await self.usual.close()
         await self._narrow.close()
 
-    async def ask(self, number: int) -> Exchange:
+    async def ask(self, number: int) -> Observation:
+        """Sends one request. Its number seeds its content and its client's behaviour."""
         draw = random.Random(number)
-        slow = draw.random() < SLOW_SHARE
-        leaves = draw.choice(STAGES) if not slow and draw.random() < CANCELLED_SHARE else None
+        slow = draw.random() < SLOW_FRACTION
+        leaves = draw.choice(STAGES) if not slow and draw.random() < CANCELLED_FRACTION else None
         stream = slow or leaves in (AWAITING_STREAM, STREAMING)
-        stream = stream or (leaves != AWAITING_PLAIN and draw.random() < 0.6)
+        stream = stream or (leaves != AWAITING_PLAIN and draw.random() < STREAMED_FRACTION)
         script = draw.choice(self._long if slow else self._short)
         path, body = _request(draw, script, stream)
-        exchange = Exchange(f"soak-{number}", script.text, stream, slow, began=time.monotonic())
-        # From before the gateway has read the request, through the queue, to well into a plain reply.
-        patience = 0.001 * 2000 ** draw.random() if leaves else HANG_SECONDS
+        seen = Observation(f"soak-{number}", script.text, stream, slow, began=time.monotonic())
+        patience = _patience_seconds(draw) if leaves else HANG_SECONDS
         try:
             async with asyncio.timeout(HANG_SECONDS if leaves == STREAMING else patience) as limit:
                 async with (self._narrow if slow else self.usual).post(
                     path,
                     data=_half_of(body) if leaves == UPLOADING else body,
-                    headers={"content-type": "application/json", "x-request-id": exchange.id},
+                    headers={"content-type": "application/json", "x-request-id": seen.id},
                 ) as reply:
-                    exchange.status, exchange.headers = reply.status, reply.headers
+                    seen.status, seen.headers = reply.status, reply.headers
                     if leaves == STREAMING:
                         limit.reschedule(asyncio.get_running_loop().time() + patience / 4)
-                    await _read(reply, exchange)
+                    await _read(reply, seen)
         except TimeoutError:
             if leaves:
-                exchange.cancelled = STREAMING if stream and exchange.status == 200 else leaves
+                seen.cancelled = STREAMING if stream and seen.status == 200 else leaves
             else:
-                exchange.error = "TimeoutError"
+                seen.error = "TimeoutError"
         except aiohttp.ClientError as error:
-            exchange.error = type(error).__name__
-        exchange.ended = time.monotonic()
-        return exchange
+            seen.error = type(error).__name__
+        seen.ended = time.monotonic()
+        return seen
+
+
+def _patience_seconds(draw: random.Random) -> float:
+    return MIN_PATIENCE_SECONDS * math.pow(MAX_PATIENCE_SECONDS / MIN_PATIENCE_SECONDS, draw.random())
 
 
 def _request(draw: random.Random, script: Script, stream: bool) -> tuple[str, bytes]:
-    shared = random.Random(draw.randrange(8)).choices(_WORDS, k=100)
-    prompt = " ".join(shared + draw.choices(_WORDS, k=draw.randrange(200))) + script.marker
+    shared = random.Random(draw.randrange(_SHARED_PREFIXES)).choices(_WORDS, k=_SHARED_PREFIX_WORDS)
+    prompt = " ".join(shared + draw.choices(_WORDS, k=draw.randrange(_MAX_UNIQUE_WORDS))) + script.marker
     fields = {"model": "sim-model", "stream": stream, "max_tokens": script.tokens + draw.randrange(1, 100)}
     if draw.random() < 0.5:
         return "/v1/completions", json.dumps(fields | {"prompt": prompt}).encode()
@@ -108,11 +128,11 @@ async def _half_of(body: bytes) -> AsyncIterator[bytes]:
     await asyncio.sleep(HANG_SECONDS)
 
 
-async def _read(reply: aiohttp.ClientResponse, exchange: Exchange) -> None:
-    slow = exchange.slow and reply.status == 200
+async def _read(reply: aiohttp.ClientResponse, seen: Observation) -> None:
+    slow = seen.slow and reply.status == 200
     if slow:
-        await asyncio.sleep(SLOW_PAUSE)
+        await asyncio.sleep(SLOW_PAUSE_SECONDS)
     async for chunk in reply.content.iter_any():
-        exchange.body += chunk
+        seen.body += chunk
         if slow:
             await asyncio.sleep(0.01)

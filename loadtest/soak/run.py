@@ -1,6 +1,5 @@
-"""Runs `kvgate serve` under overload while its simulated replicas die in turn, and checks every reply."""
+"""One soak run: sends the load, kills the replicas in turn, and watches the gateway's memory."""
 
-import argparse
 import asyncio
 import contextlib
 import itertools
@@ -12,50 +11,38 @@ from typing import Any
 
 import aiohttp
 
-from loadtest.harness.gateways import gateway
-from loadtest.harness.processes import KVGATE, Server, free_port, started
+from loadtest.harness.processes import Server
 from loadtest.soak import checks
-from loadtest.soak.clients import SLOW_TOKENS, Clients, Script, scripts
+from loadtest.soak.clients import Clients, Script
+from loadtest.soak.replica import Replica
 
-ENGINES = ("vllm", "sglang", "vllm", "sglang")
-POOL = ("--kv-tokens", "1536")
-#: Both of the queue's limits are reached.
-GATEWAY_FLAGS = ("--queue-size", "40", "--queue-timeout", "2")
 #: About one and a half times what the replicas can serve.
 REQUESTS_A_SECOND = 70
-#: No request outlives the time between two deaths, so none is given up on as the cause of both.
-UP_SECONDS, DOWN_SECONDS = 8.0, (0.0, 3.0)
-#: For a restarted replica to be seen, and for the engines to notice the last cancellations.
+#: The time from a restart to the next kill. No request lives that long, so none sees two replicas die, after
+#: which the gateway would give it up as the possible cause.
+UP_SECONDS = 8.0
+MAX_DOWN_SECONDS = 3.0
+#: At the end, the time for the gateway to see the last restart, and for the engines to notice the last
+#: cancellations.
 SETTLE_SECONDS = 15
-EXAMPLES = 10
-
-
-class Replica:
-    def __init__(self, engine: str, *flags: str) -> None:
-        self._port, self._running = free_port(), contextlib.ExitStack()
-        self._command = [*KVGATE, "sim", "--engine", engine, "--port", str(self._port), *flags]
-        self.url = f"http://127.0.0.1:{self._port}"
-
-    def start(self) -> None:
-        self._running.enter_context(started(lambda _: self._command, port=self._port))
-
-    def kill(self) -> None:
-        self._running.close()
-
-    def __enter__(self) -> "Replica":
-        self.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.kill()
+SETTLE_POLLS_A_SECOND = 10
+#: For each kind of bad verdict.
+MAX_EXAMPLES_PRINTED = 10
 
 
 class Soak:
+    """After `run`, its public fields hold what `checks.problems` needs."""
+
     def __init__(self, server: Server, replicas: list[Replica], seconds: float) -> None:
-        self._server, self._replicas, self._end = server, replicas, time.monotonic() + seconds
+        self._server = server
+        self._replicas = replicas
+        self._end = time.monotonic() + seconds
+        #: Requests, by their verdict.
         self.counts: Counter[str] = Counter()
         self.kills: list[checks.Kill] = []
+        #: The gateway's resident bytes, once a second.
         self.memory: list[int] = []
+        #: What the gateway still counted as open when the run had settled.
         self.left: dict[str, float] = {}
 
     async def run(self, short: list[Script], long: list[Script]) -> None:
@@ -69,20 +56,20 @@ class Soak:
                 while (due := due + gaps.expovariate(REQUESTS_A_SECOND)) < self._end:
                     await asyncio.sleep(due - time.monotonic())
                     tasks.create_task(self._ask(clients, next(numbers)))
-            for _ in range(10 * SETTLE_SECONDS):
+            for _ in range(SETTLE_SECONDS * SETTLE_POLLS_A_SECOND):
                 self.left = checks.leftovers(await _state(clients.usual), await _metrics(clients.usual))
                 if not self.left:
                     break
-                await asyncio.sleep(0.1)
+                await asyncio.sleep(1 / SETTLE_POLLS_A_SECOND)
 
     async def _ask(self, clients: Clients, number: int) -> None:
-        exchange = await clients.ask(number)
-        verdict = checks.judge(exchange, self.kills)
+        seen = await clients.ask(number)
+        verdict = checks.judge(seen, self.kills)
         self.counts[verdict] += 1
-        if verdict not in checks.WANTED and self.counts[verdict] <= EXAMPLES:
-            backend = exchange.headers.get("x-kvgate-backend")
-            details = f"status {exchange.status}, {exchange.error}, {backend}, {exchange.body[-300:]!r}"
-            print(f"{exchange.id} {verdict}: {details}", file=sys.stderr)
+        if verdict not in checks.EXPECTED_VERDICTS and self.counts[verdict] <= MAX_EXAMPLES_PRINTED:
+            backend = seen.headers.get("x-kvgate-backend")
+            details = f"status {seen.status}, {seen.error}, {backend}, {seen.body[-300:]!r}"
+            print(f"{seen.id} {verdict}: {details}", file=sys.stderr)
 
     async def _kill_in_turn(self, session: aiohttp.ClientSession) -> None:
         draw = random.Random(0)
@@ -94,7 +81,7 @@ class Soak:
                 raise RuntimeError(f"a replica is still out of service {UP_SECONDS} s after the last restart")
             self.kills.append(checks.Kill(replica.url, time.monotonic()))
             replica.kill()
-            await asyncio.sleep(draw.uniform(*DOWN_SECONDS))
+            await asyncio.sleep(draw.uniform(0.0, MAX_DOWN_SECONDS))
             await asyncio.to_thread(replica.start)
 
     async def _watch_memory(self, session: aiohttp.ClientSession) -> None:
@@ -113,37 +100,3 @@ async def _state(session: aiohttp.ClientSession) -> Any:
 async def _metrics(session: aiohttp.ClientSession) -> str:
     async with session.get("/metrics", raise_for_status=True) as reply:
         return await reply.text()
-
-
-def report(soak: Soak) -> int:
-    print(f"{soak.counts.total()} requests to simulated replicas, which were killed {len(soak.kills)} times")
-    for verdict in (*checks.WANTED, checks.TWICE, checks.WRONG, checks.FAILED):
-        print(f"{soak.counts[verdict]:8}  {verdict}")
-    print("The gateway's 429s are its answer to overload. They are counted apart, and not as failures.")
-    peak, growth = max(soak.memory, default=0) / 2**20, checks.memory_growth(soak.memory) / 2**20
-    print(f"Gateway memory: {peak:.1f} MiB at most, {growth:+.1f} MiB after warm-up")
-    print(f"Ledger at the end: {soak.left or 'zero'}")
-    found = checks.problems(soak.counts, soak.memory, soak.left)
-    print("\n".join(f"FAILED: {problem}" for problem in found) or "Passed")
-    return int(bool(found))
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m loadtest.soak", description=__doc__)
-    parser.add_argument("--minutes", type=float, default=10, help="how long (default: %(default)s)")
-    minutes = parser.parse_args().minutes
-    if not 0 < minutes <= 7 * 24 * 60:
-        parser.error("--minutes must be above 0, and at most a week")
-    with Replica("vllm", "--step-ms", "0", "--prefill-us", "0") as instant:
-        short = scripts(instant.url, [1 + seed % 60 for seed in range(1000)])
-        long = scripts(instant.url, [SLOW_TOKENS] * 20, first_seed=len(short))
-    with contextlib.ExitStack() as stack:
-        replicas = [stack.enter_context(Replica(engine, *POOL)) for engine in ENGINES]
-        server = stack.enter_context(gateway("kvgate", [replica.url for replica in replicas], GATEWAY_FLAGS))
-        soak = Soak(server, replicas, 60 * minutes)
-        asyncio.run(soak.run(short, long))
-    return report(soak)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

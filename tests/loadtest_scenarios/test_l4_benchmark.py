@@ -46,7 +46,7 @@ def test_the_command_measures_a_given_replica_and_writes_its_report(tmp_path):
         cpu = each["cpu_percent"]
         assert (each["requests"] > 0, each["failures"]) == (True, 0)
         assert (cpu["gateway"] is None) == (each["path"] == DIRECT)
-        assert [share >= 0 for share in cpu["replicas"]] == [True] * each["replicas"]
+        assert [percent >= 0 for percent in cpu["replicas"]] == [True] * each["replicas"]
     assert (tmp_path / "l4.md").read_text() in done.stdout
     assert len(list(tmp_path.glob("*.png"))) == 3
     page = (tmp_path / "l4.html").read_text()
@@ -85,7 +85,7 @@ def test_the_vllm_calibration_agrees_with_an_independent_measurement_of_an_l4():
         pytest.param(run(KVGATE, 0), run(KVGATE, 300, 4), "inconclusive", id="no-baseline"),
     ],
 )
-def test_a_target_is_met_only_against_a_sound_baseline(one, four, verdict):
+def test_a_check_is_met_only_against_a_sound_baseline(one, four, verdict):
     checks = results([run(DIRECT, 100), run(KVGATE, 97)], [one, four]).checks()
     assert [check.verdict for check in checks] == ["missed", verdict]
 

@@ -4,7 +4,7 @@ import pytest
 from scenario_tools import DONE, ERROR, FINISH, OPENING, TOKEN, event, scripted
 
 from loadtest.harness.replies import BadReply, read_stream
-from loadtest.scenario.endpoint import TargetError, base_url, discover
+from loadtest.scenario.endpoint import EndpointError, base_url, discover
 from loadtest.scenario.tally import Timings
 
 
@@ -60,7 +60,7 @@ def test_an_address_may_end_as_openai_clients_want(ending):
 
 @pytest.mark.parametrize("address", [None, "127.0.0.1:8080", "http://", "http://127.0.0.1:port"])
 def test_a_bad_address_gets_an_example(address):
-    with pytest.raises(TargetError, match=r"http://127\.0\.0\.1:8080"):
+    with pytest.raises(EndpointError, match=r"http://127\.0\.0\.1:8080"):
         base_url(address)
 
 
@@ -86,6 +86,6 @@ def test_prompts_are_sized_from_the_card(asked, context):
         ({"context": 100}, "512 tokens or more"),
     ],
 )
-def test_what_the_server_cannot_do_is_said_before_the_run(asked, message):
-    with scripted(key="secret") as (url, _), pytest.raises(TargetError, match=message):
+def test_a_key_model_or_context_that_the_server_cannot_serve_is_refused_before_the_run(asked, message):
+    with scripted(key="secret") as (url, _), pytest.raises(EndpointError, match=message):
         discover(url, **{"key": "secret"} | asked)

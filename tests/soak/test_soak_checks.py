@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from loadtest.soak import checks
-from loadtest.soak.checks import CUT, FAILED, REFUSED, TWICE, WRONG, Exchange, Kill, judge
+from loadtest.soak.checks import CUT, FAILED, REFUSED, TWICE, WRONG, Kill, Observation, judge
 
 DONE = b"data: [DONE]\n\n"
 HEADERS = {"x-request-id": "r", "x-kvgate-backend": "A"}
@@ -27,7 +27,7 @@ def plain(text):
     return {"stream": False, "body": json.dumps({"id": "a", "choices": [{"text": text}]}).encode()}
 
 
-GOOD = Exchange(
+GOOD = Observation(
     "r", " x y", True, began=10, ended=20, status=200, headers=HEADERS, body=events(" x", " y") + DONE
 )
 
@@ -46,6 +46,8 @@ GOOD = Exchange(
         ({"body": events(" x") + DONE}, WRONG),
         ({"body": events(" x", " y")}, WRONG),
         ({"body": b"data: junk\n\n" + GOOD.body}, WRONG),
+        ({"body": b"junk\n\n" + GOOD.body}, WRONG),
+        ({"body": b'data: {"id": "a"}\n\n' + GOOD.body}, WRONG),
         ({"body": events(" z"), "cancelled": "streaming"}, WRONG),
         ({"headers": {"x-request-id": "another"}}, WRONG),
         ({"status": None, "error": "ServerDisconnectedError"}, FAILED),
@@ -56,7 +58,7 @@ GOOD = Exchange(
         (FULL | {"body": b'{"error":{"code":429}}'}, FAILED),
     ],
 )
-def test_a_reply_gets_its_verdict_even_though_its_replica_died(changes, verdict):
+def test_a_replicas_death_excuses_no_wrong_repeated_or_failed_reply(changes, verdict):
     assert judge(replace(GOOD, **changes), [Kill("A", 15)]) == verdict
 
 
@@ -77,10 +79,10 @@ def problems(counts=(), memory=(50 * MIB,) * 90, tokens=0, open_requests=0):
     backend = {"url": "A", "in_flight_requests": 0, "in_flight_sequences": 0, "in_flight_tokens": tokens}
     metrics = f"kvgate_open_requests {open_requests}\nkvgate_queued_requests 0.0\nkvgate_queued_bytes 0.0\n"
     left = checks.leftovers({"backends": [backend]}, metrics)
-    return checks.problems(Counter(dict.fromkeys(checks.WANTED, 1) | dict(counts)), memory, left)
+    return checks.problems(Counter(dict.fromkeys(checks.EXPECTED_VERDICTS, 1) | dict(counts)), memory, left)
 
 
-def test_growth_in_warm_up_and_a_spike_pass():
+def test_memory_may_grow_during_warm_up_and_may_spike():
     assert problems(memory=[*range(20 * MIB, 50 * MIB, MIB), *[50 * MIB] * 59, 90 * MIB]) == []
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from loadtest.bench.l4 import cpu, report
 from loadtest.bench.l4.benchmark import Benchmark
 from loadtest.bench.l4.results import PROXY
-from loadtest.scenario.endpoint import TargetError
-from loadtest.scenario.l4_workload import SECONDS, USERS
+from loadtest.scenario.endpoint import EndpointError
+from loadtest.scenario.l4_workload import PUBLISHED_SECONDS, PUBLISHED_USERS
 
 _REPLICAS = 8
 
@@ -22,10 +22,20 @@ def _positive(text: str) -> int:
 
 
 def _arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m loadtest.l4", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m loadtest.bench.l4", description=__doc__)
     add = parser.add_argument
-    add("--seconds", type=_positive, default=SECONDS, help="the length of each run (default: %(default)s)")
-    add("--users", type=_positive, default=USERS, help="users for each replica (default: %(default)s)")
+    add(
+        "--seconds",
+        type=_positive,
+        default=PUBLISHED_SECONDS,
+        help="the length of each run (default: %(default)s)",
+    )
+    add(
+        "--users",
+        type=_positive,
+        default=PUBLISHED_USERS,
+        help="users for each replica (default: %(default)s)",
+    )
     add("--out", type=Path, default=Path("results/l4"), help="the folder to write to (default: %(default)s)")
     add = parser.add_argument_group("simulated replicas").add_argument
     add("--replicas", type=_positive, help=f"the largest fleet (default: {_REPLICAS})")
@@ -43,7 +53,7 @@ def _arguments() -> argparse.Namespace:
 
 def main() -> int:
     args = _arguments()
-    # Unwinds, so that the servers are stopped.
+    # SIGTERM then raises KeyboardInterrupt, which stops the servers on its way out.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     benchmark = Benchmark(args.users, args.seconds)
     try:
@@ -56,13 +66,13 @@ def main() -> int:
             slowdown = args.slowdown or math.ceil(replicas / len(cpu.cores()))
             results = benchmark.on_simulated(replicas, slowdown)
         print(report.write(results, args.out))
-    except (TargetError, RuntimeError, OSError) as error:
+    except (EndpointError, RuntimeError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
     print(f"The report is {args.out / 'l4.html'}", file=sys.stderr)
-    # How the plain proxy copes is a finding, not a fault.
+    # Failures through the plain proxy are one of the benchmark's results, so they do not fail it.
     if any(run.failed for run in results.runs if run.path != PROXY):
         print("error: a run had failed requests, or finished none", file=sys.stderr)
         return 1

@@ -1,4 +1,4 @@
-"""Samples CPU time throughout, since only Locust knows, afterwards, when its load began and ended."""
+"""Samples CPU time throughout a run, since the load's start and end are known only from Locust's summary."""
 
 import os
 import time
@@ -19,7 +19,7 @@ def cores() -> list[int]:
 
 
 def idle_seconds() -> float:
-    """The mean over our cores. Whatever is not idle is lost to us, be it to a neighbour or a hypervisor."""
+    """The mean idle time of our cores. Time taken by other programs or by a hypervisor counts as busy."""
     times = psutil.cpu_times(percpu=True)
     # Some containers list fewer cores than they number.
     ours = [times[core] for core in cores() if core < len(times)] or times
@@ -27,6 +27,8 @@ def idle_seconds() -> float:
 
 
 class Samples:
+    """Readings of several named clocks, each with the time at which it was taken."""
+
     def __init__(self, clocks: Mapping[str, Clock]) -> None:
         self._clocks = clocks
         self._series: dict[str, list[tuple[float, float]]] = {name: [] for name in clocks}
@@ -37,13 +39,14 @@ class Samples:
                 self._series[name].append((time.time(), seconds))
 
     def percent(self, name: str, start: float, end: float) -> float | None:
-        """Of one core, between two times. None unless there are samples on both sides."""
+        """CPU use between two times, as a percentage of one core. None unless samples surround them."""
         series = self._series[name]
-        if not series or not series[0][0] < start < end <= series[-1][0]:
+        times = [taken for taken, _ in series]
+        if not times or not times[0] < start < end <= times[-1]:
             return None
 
         def at(moment: float) -> float:
-            index = bisect_left(series, (moment,))
+            index = bisect_left(times, moment)
             (earlier, before), (later, after) = series[index - 1 : index + 1]
             return before + (after - before) * (moment - earlier) / (later - earlier)
 

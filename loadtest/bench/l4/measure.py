@@ -18,7 +18,7 @@ from loadtest.bench.l4.results import DIRECT, PROXY, Cpu, Measurement
 from loadtest.harness import host
 from loadtest.harness.gateways import gateway
 from loadtest.harness.processes import free_port, started
-from loadtest.scenario.endpoint import Target
+from loadtest.scenario.endpoint import Endpoint
 from loadtest.scenario.run import Summary
 
 _HERE = Path(__file__).parent
@@ -27,7 +27,7 @@ _SAMPLE_SECONDS = 0.5
 _GRACE_SECONDS = 120
 
 
-def measure(path: str, replicas: Sequence[Target], users_each: int, seconds: int) -> Measurement:
+def measure(path: str, replicas: Sequence[Endpoint], users_each: int, seconds: int) -> Measurement:
     users = users_each * len(replicas)
     flags = ["--users", str(users), "--run-time", str(seconds), "--model", replicas[0].model]
     # One process can drive two or three L4s, and more of them help only where cores are spare.

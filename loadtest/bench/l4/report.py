@@ -40,7 +40,7 @@ def _markdown(title: str, parts: list[Section]) -> Iterator[str]:
         yield f"## {part.title}"
         yield from part.paragraphs
         if part.rows:
-            yield table(part.rows)
+            yield table(part.rows, padded=True)
         yield from (f"![{part.title}]({name})" for name in part.plots)
 
 

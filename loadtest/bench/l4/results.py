@@ -4,12 +4,15 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from loadtest.bench.l4.calibration import Timing
-from loadtest.harness.host import SATURATED_PERCENT
+from loadtest.harness.host import SATURATED_CPU_PERCENT
 from loadtest.scenario.l4_workload import PUBLISHED
 
+#: The paths by which requests reach a replica.
 DIRECT, PROXY, KVGATE = "direct", "FastAPI + httpx", "kvgate"
-LEAST_SHARE_OF_DIRECT = 0.98
-LEAST_SPEEDUP_ON_FOUR = 3.8
+#: The thresholds of the two checks: kvgate's rate against the direct one, and four replicas' against one's.
+MIN_FRACTION_OF_DIRECT = 0.98
+MIN_SPEEDUP_ON_FOUR = 3.8
+#: From this use of all its cores, the machine is taken to be the bottleneck.
 BUSY_MACHINE_PERCENT = 90
 
 
@@ -25,6 +28,8 @@ class Cpu:
 
 @dataclass(frozen=True)
 class Measurement:
+    """The result of one Locust run."""
+
     engine: str
     path: str
     replicas: int
@@ -50,8 +55,8 @@ class Measurement:
         """What ran out of CPU, other than the replicas."""
         cpu = self.cpu_percent
         saturated = {
-            "load generator": max(cpu.generator) >= SATURATED_PERCENT,
-            "gateway": (cpu.gateway or 0) >= SATURATED_PERCENT,
+            "load generator": max(cpu.generator) >= SATURATED_CPU_PERCENT,
+            "gateway": (cpu.gateway or 0) >= SATURATED_CPU_PERCENT,
             "machine": (cpu.machine or 0) >= BUSY_MACHINE_PERCENT,
         }
         return [name for name, is_limit in saturated.items() if is_limit]
@@ -59,6 +64,8 @@ class Measurement:
 
 @dataclass(frozen=True)
 class Check:
+    """The ratio of two runs' request rates, against the least that it should be."""
+
     claim: str
     least: float
     measured: float | None
@@ -68,6 +75,8 @@ class Check:
 
 @dataclass(frozen=True)
 class Results:
+    """Every run of one benchmark, and the conditions that they ran under."""
+
     machine: str
     model: str
     seconds: int
@@ -93,12 +102,17 @@ class Results:
 
     def checks(self) -> list[Check]:
         hops = [
-            (f"kvgate against direct, {run.engine_name}", LEAST_SHARE_OF_DIRECT, run, self.direct(run.engine))
+            (
+                f"kvgate against direct, {run.engine_name}",
+                MIN_FRACTION_OF_DIRECT,
+                run,
+                self.direct(run.engine),
+            )
             for run in self.paths
             if run.path == KVGATE
         ]
         fleets = [
-            ("four replicas against one", LEAST_SPEEDUP_ON_FOUR, run, self.scaling[0])
+            ("four replicas against one", MIN_SPEEDUP_ON_FOUR, run, self.scaling[0])
             for run in self.scaling
             if run.replicas == 4
         ]
@@ -114,7 +128,8 @@ class Results:
 
 def _check(claim: str, least: float, run: Measurement, baseline: Measurement) -> Check:
     ratio = run.relative_to(baseline)
-    # A baseline that was held back flatters the ratio. The other run being held back only excuses a miss.
+    # If the baseline was short of CPU, the ratio is too high and proves nothing. If the other run was, the
+    # ratio is too low, so it can still prove "met" but not "missed".
     if ratio is None or baseline.failed or baseline.limits():
         verdict = "inconclusive"
     elif run.failed:

@@ -1,12 +1,21 @@
-"""What the report says."""
+"""The text, tables and plots of each section of the report."""
 
 from dataclasses import dataclass, field
 
 from loadtest.bench.l4 import plots
 from loadtest.bench.l4.results import BUSY_MACHINE_PERCENT, Measurement, Results
-from loadtest.harness.host import SATURATED_PERCENT
+from loadtest.harness.host import SATURATED_CPU_PERCENT
 from loadtest.harness.tables import Row, figure
-from loadtest.scenario.l4_workload import OUTPUT_TOKENS, POOL, PROMPT_TOKENS, PUBLISHED, SECONDS, USERS
+from loadtest.scenario.l4_workload import (
+    MAX_OUTPUT_TOKENS,
+    MAX_PROMPT_TOKENS,
+    MIN_OUTPUT_TOKENS,
+    MIN_PROMPT_TOKENS,
+    PAYLOADS,
+    PUBLISHED,
+    PUBLISHED_SECONDS,
+    PUBLISHED_USERS,
+)
 
 
 @dataclass(frozen=True)
@@ -19,7 +28,7 @@ class Section:
 
 
 def sections(results: Results) -> list[Section]:
-    return [make(results) for make in (_method, _targets, _paths, _scaling, _cpu, _original)]
+    return [make(results) for make in (_method, _checks, _paths, _scaling, _cpu, _original)]
 
 
 def _titled(title: str, results: Results) -> str:
@@ -37,24 +46,24 @@ def _method(results: Results) -> Section:
     else:
         replicas = f"Measured on {results.model}, served at {', '.join(results.urls)}."
     payloads = (
-        f"The payloads are ours, since the original's were not published: {len(POOL)} seeded prompts of "
-        f"{PROMPT_TOKENS[0]} to {PROMPT_TOKENS[1]} tokens, cached on each replica beforehand, with replies "
-        f"of {OUTPUT_TOKENS[0]} to {OUTPUT_TOKENS[1]} tokens."
+        f"The payloads are ours, since the original's were not published: {len(PAYLOADS)} seeded prompts of "
+        f"{MIN_PROMPT_TOKENS} to {MAX_PROMPT_TOKENS} tokens, cached on each replica beforehand, with replies "
+        f"of {MIN_OUTPUT_TOKENS} to {MAX_OUTPUT_TOKENS} tokens."
     )
     load = f"Each run has {users} closed-loop users a replica on /v1/completions for {results.seconds} s."
-    if (users, results.seconds) != (USERS, SECONDS):
-        load += f" That is not the original's load, of {USERS} users for {SECONDS} s."
-    if results.seconds < SECONDS:
+    if (users, results.seconds) != (PUBLISHED_USERS, PUBLISHED_SECONDS):
+        load += f" That is not the original's load, of {PUBLISHED_USERS} users for {PUBLISHED_SECONDS} s."
+    if results.seconds < PUBLISHED_SECONDS:
         load += " A short run reads low: users take time to start, and their last requests do not count."
     return Section("Method", [replicas, payloads, load, f"Machine: {results.machine}."])
 
 
-def _targets(results: Results) -> Section:
+def _checks(results: Results) -> Section:
     checks = results.checks()
     rows = [
         {
             "Requests/s": check.claim,
-            "Target": f"{check.least:g}x or more",
+            "Expected": f"{check.least:g}x or more",
             "Measured": figure("{:.3f}x", check.measured),
             "Verdict": check.verdict,
         }
@@ -63,7 +72,7 @@ def _targets(results: Results) -> Section:
     notes = []
     if any(check.verdict == "inconclusive" for check in checks):
         notes = ["Inconclusive means that a run compared was short of CPU, or that the baseline failed."]
-    return Section(_titled("Targets", results), notes, rows)
+    return Section(_titled("Checks", results), notes, rows)
 
 
 def _figures(run: Measurement) -> Row:
@@ -143,7 +152,8 @@ def _cpu(results: Results) -> Section:
 
     notes = [
         "Percentages are of one core. The machine's is of all its cores, and includes other programs. "
-        f"A process counts as the limit from {SATURATED_PERCENT}%, the machine from {BUSY_MACHINE_PERCENT}%.",
+        f"A process counts as the limit from {SATURATED_CPU_PERCENT}%, "
+        f"the machine from {BUSY_MACHINE_PERCENT}%.",
         "A replica's CPU is the simulator's own, and cannot be compared with the published host CPU."
         if results.simulated
         else "A replica's CPU includes its child processes, and is known only if it is on this machine.",
