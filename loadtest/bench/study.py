@@ -1,11 +1,13 @@
-"""The scheduler on the virtual clock: its curves, that it does no harm, and what each mechanism earns.
+"""`make study`: the scheduler on the virtual clock, against simulated replicas.
 
-`make study` runs this. Every figure is simulated.
+It plots requests on time against load, compares throughput with round robin's, and turns each mechanism off
+in turn. The same code always gives the same figures.
 """
 
 import argparse
 import statistics
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from kvgate._core import replay_virtual
@@ -13,12 +15,23 @@ from kvgate._core_types.config import SchedulerConfig
 from kvgate._core_types.simulation import ReplayConfig, Report, SimConfig
 from matplotlib.figure import Figure
 
-from loadtest.bench.workloads import KNEES, markdown, measured, workloads
+from loadtest.bench.workloads import TTFT_TARGET_SECONDS, Workload, add_trace_flag, measured, workloads
+from loadtest.harness.tables import Row, table
 
-TARGET: SchedulerConfig = {"ttft_targets": {"default": 1}}
+WITH_TTFT_TARGET: SchedulerConfig = {"ttft_targets": {"default": TTFT_TARGET_SECONDS}}
 ROUND_ROBIN: SchedulerConfig = {"policy": "round_robin", "admission": "off"}
 
-HARMLESS: dict[str, ReplayConfig] = {
+CURVES: dict[str, SchedulerConfig] = {
+    f"kvgate, {TTFT_TARGET_SECONDS} s target": WITH_TTFT_TARGET,
+    "kvgate, no flags": {},
+    "prefix routing, no admission": {"admission": "off"},
+    "round robin": ROUND_ROBIN,
+}
+CURVE_KNEE_MULTIPLES = [0.3, 0.6, 0.8, 1, 1.25, 1.5, 1.75, 2]
+ABLATION_SEEDS = range(3)
+
+#: Traffic on which admission could cost throughput, by its row's title.
+THROUGHPUT_CASES: dict[str, ReplayConfig] = {
     "Reasoning, outputs of 2,000 to 30,000": {"workload": "reasoning"},
     "The same, not streamed": {"workload": "reasoning", "stream": False},
     "Reasoning limits, short outputs": {"workload": "reasoning-short"},
@@ -41,107 +54,116 @@ HARMLESS: dict[str, ReplayConfig] = {
 }
 
 
-def on_time(report: Report) -> float:
+def percent_on_time(report: Report) -> float:
     return 100 * measured(report["overall"]["on_time"])
 
 
-#: Each mechanism, on traffic that it is there for: the traffic, the settings, what is measured and how.
-ABLATIONS: dict[str, tuple[ReplayConfig, SchedulerConfig, str, Callable[[Report], float]]] = {
-    "learned_lengths": ({"workload": "pools", "rate": 23.8}, {}, "% on time", on_time),
-    "learned_speeds": (
+@dataclass(frozen=True)
+class Ablation:
+    """One of the scheduler's mechanisms, with the traffic and the figure that show what it is for."""
+
+    #: As the scheduler's `without` setting names it.
+    mechanism: str
+    replay: ReplayConfig
+    figure_title: str = "% on time"
+    figure: Callable[[Report], float] = percent_on_time
+    has_ttft_target: bool = False
+
+    def mean_figure(self, without: list[str]) -> float:
+        settings: SchedulerConfig = {"without": without}
+        if self.has_ttft_target:
+            settings |= WITH_TTFT_TARGET
+        reports = (replay_virtual(self.replay | {"seed": seed}, settings) for seed in ABLATION_SEEDS)
+        return statistics.mean(map(self.figure, reports))
+
+
+ABLATIONS = [
+    Ablation("learned_lengths", {"workload": "pools", "rate": 23.8}),
+    Ablation(
+        "learned_speeds",
         {"workload": "unique", "rate": 14, "speeds": [1 / 3, 3, 1, 1]},
-        {},
         "% on time, mixed speeds",
-        on_time,
     ),
-    "backlog_gate": (
+    Ablation(
+        "backlog_gate",
         {"workload": "tenants", "fleet": [SimConfig(kv_tokens=1_000_000)] * 4},
-        {},
         "the light tenant's TTFT p99 in s, huge pools",
-        lambda r: measured(r["by_tenant"]["light"]["ttft"])["p99"],
+        lambda report: measured(report["by_tenant"]["light"]["ttft"])["p99"],
     ),
-    "pacing": ({"workload": "unique", "rate": 30}, TARGET, "% on time", on_time),
-    "cheap_first": ({"workload": "agents", "rate": 80}, TARGET, "% on time", on_time),
-    "look_ahead": ({"workload": "documents", "rate": 116}, {}, "% on time", on_time),
-    "claims": (
+    Ablation("pacing", {"workload": "unique", "rate": 30}, has_ttft_target=True),
+    Ablation("cheap_first", {"workload": "agents", "rate": 80}, has_ttft_target=True),
+    Ablation("look_ahead", {"workload": "documents", "rate": 116}),
+    Ablation(
+        "claims",
         {"workload": "pools", "rate": 32},
-        {},
         "longest TTFT in s",
-        lambda r: measured(r["overall"]["ttft"])["max"],
+        lambda report: measured(report["overall"]["ttft"])["max"],
     ),
-    "wait_for_warm": ({"workload": "documents", "rate": 116}, {}, "% on time", on_time),
-    "spread_popular": (
+    Ablation("wait_for_warm", {"workload": "documents", "rate": 116}),
+    Ablation(
+        "spread_popular",
         {"workload": "agents", "rate": 30, "fleet": [SimConfig(kv_tokens=400_000)] * 8},
-        {},
         "median token gap in ms, 8 large pools",
-        lambda r: 1e3 * measured(r["overall"]["token_gap"])["p50"],
+        lambda report: 1e3 * measured(report["overall"]["token_gap"])["p50"],
     ),
-    "adapter_affinity": ({"workload": "lora", "rate": 25}, {}, "% on time", on_time),
-    "fairness": (
+    Ablation("adapter_affinity", {"workload": "lora", "rate": 25}),
+    Ablation(
+        "fairness",
         {"workload": "tenants"},
-        {},
         "% of the light tenant on time",
-        lambda r: 100 * measured(r["by_tenant"]["light"]["on_time"]),
+        lambda report: 100 * measured(report["by_tenant"]["light"]["on_time"]),
     ),
-    "engine_feedback": (
+    Ablation(
+        "engine_feedback",
         {"workload": "pools", "rate": 19, "bypass_every": 8},
-        {},
         "% on time, an eighth bypassing",
-        on_time,
     ),
-}
+]
 
 
-def harm_table() -> str:
-    def compare(replay: ReplayConfig) -> str:
-        ours, theirs = replay_virtual(replay, {}), replay_virtual(replay, ROUND_ROBIN)
-        # With the same requests completed, tokens a second go by the time taken, for embeddings too.
-        lost = theirs["overall"]["completed"] - ours["overall"]["completed"]
-        return f"{lost} fewer completed" if lost > 0 else f"{theirs['elapsed'] / ours['elapsed']:.1%}"
-
-    lines = [
-        [name, *(compare(replay | {"engine": e}) for e in ("vllm", "sglang"))]
-        for name, replay in HARMLESS.items()
-    ]
-    return markdown(["Tokens/s against round robin", "vLLM", "SGLang"], lines)
+def throughput_against_round_robin(replay: ReplayConfig) -> str:
+    ours = replay_virtual(replay, {})
+    theirs = replay_virtual(replay, ROUND_ROBIN)
+    lost = theirs["overall"]["completed"] - ours["overall"]["completed"]
+    if lost > 0:
+        return f"{lost} fewer completed"
+    # Both completed the same requests, so throughput is inversely proportional to the time taken. Unlike
+    # output tokens a second, that also works for embeddings.
+    return f"{theirs['elapsed'] / ours['elapsed']:.1%}"
 
 
-def ablation_table() -> str:
-    lines = []
-    for mechanism, (replay, settings, what, measure) in ABLATIONS.items():
-        figures = [
-            statistics.mean(
-                measure(replay_virtual(replay | {"seed": seed}, settings | {"without": off}))
-                for seed in range(3)
-            )
-            for off in ([], [mechanism])
-        ]
-        traffic = replay["workload"] + (f" at {replay['rate']:g}/s" if "rate" in replay else "")
-        lines.append([mechanism.replace("_", " ").capitalize(), traffic + ", target" * bool(settings), what])
-        lines[-1] += [f"{figure:.1f}" for figure in figures]
-    return markdown(["Mechanism", "Traffic", "Measure", "With", "Without"], lines)
-
-
-def plot_curves(replays: dict[str, ReplayConfig], path: Path) -> None:
-    figure, loads = Figure(figsize=(11, 2.9), layout="constrained"), [0.3, 0.6, 0.8, 1, 1.25, 1.5, 1.75, 2]
-    gateways: dict[str, SchedulerConfig] = {
-        "kvgate, 1 s target": TARGET,
-        "kvgate, no flags": {},
-        "prefix routing, no admission": {"admission": "off"},
+def throughput_row(title: str, replay: ReplayConfig) -> Row:
+    return {
+        "Tokens/s against round robin": title,
+        "vLLM": throughput_against_round_robin(replay | {"engine": "vllm"}),
+        "SGLang": throughput_against_round_robin(replay | {"engine": "sglang"}),
     }
-    for axes, (name, replay) in zip(
-        figure.subplots(1, len(replays), sharey=True), replays.items(), strict=True
-    ):
-        for label, settings in (gateways | {"round robin": ROUND_ROBIN}).items():
-            rates = [KNEES[name] * load for load in loads]
-            axes.plot(
-                rates,
-                [on_time(replay_virtual(replay | {"rate": r}, settings)) for r in rates],
-                marker=".",
-                label=label,
-            )
-        axes.axvline(KNEES[name], color="#999999", linestyle=":", label="the best peer's knee")
-        axes.set(title=name, xlabel="requests/s")
+
+
+def ablation_row(ablation: Ablation) -> Row:
+    traffic = ablation.replay["workload"]
+    if "rate" in ablation.replay:
+        traffic += f" at {ablation.replay['rate']:g}/s"
+    if ablation.has_ttft_target:
+        traffic += ", target"
+    return {
+        "Mechanism": ablation.mechanism.replace("_", " ").capitalize(),
+        "Traffic": traffic,
+        "Measure": ablation.figure_title,
+        "With": f"{ablation.mean_figure(without=[]):.1f}",
+        "Without": f"{ablation.mean_figure(without=[ablation.mechanism]):.1f}",
+    }
+
+
+def plot_curves(plotted: list[Workload], path: Path) -> None:
+    figure = Figure(figsize=(11, 2.9), layout="constrained")
+    for axes, workload in zip(figure.subplots(1, len(plotted), sharey=True), plotted, strict=True):
+        rates = [workload.knee * multiple for multiple in CURVE_KNEE_MULTIPLES]
+        for label, settings in CURVES.items():
+            reports = [replay_virtual(workload.replay | {"rate": rate}, settings) for rate in rates]
+            axes.plot(rates, list(map(percent_on_time, reports)), marker=".", label=label)
+        axes.axvline(workload.knee, color="#999999", linestyle=":", label="the best peer's knee")
+        axes.set(title=workload.name, xlabel="requests/s")
         axes.spines[["top", "right"]].set_visible(False)
     figure.supylabel("% on time (simulated)", fontsize=10)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
@@ -149,13 +171,15 @@ def plot_curves(replays: dict[str, ReplayConfig], path: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trace", help="Mooncake's conversation trace; without it that workload is left out")
+    parser = argparse.ArgumentParser(prog="python -m loadtest.bench.study", description=__doc__)
+    add_trace_flag(parser)
     parser.add_argument("--out", type=Path, default=Path("results/study"))
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
     plot_curves(workloads(args.trace), args.out / "curves.png")
-    text = f"{harm_table()}\n{ablation_table()}"
+    throughput = [throughput_row(title, replay) for title, replay in THROUGHPUT_CASES.items()]
+    ablations = [ablation_row(ablation) for ablation in ABLATIONS]
+    text = f"{table(throughput)}\n\n{table(ablations)}\n"
     (args.out / "study.md").write_text(text)
     print(text)
 

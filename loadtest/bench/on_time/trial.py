@@ -6,29 +6,31 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvgate._core import replay_http
-from kvgate._core_types.simulation import HttpEndpoint, ReplayConfig, Report
+from kvgate._core_types.simulation import ReplayConfig, Report
 from kvgate._support.simulation import simulated_fleet
 
-from loadtest.bench.workloads import measured
+from loadtest.bench.workloads import measured, simulated_endpoint
 from loadtest.harness.gateways import gateway
 
 
 @dataclass(frozen=True)
 class Trial:
+    """`flags` are the gateway's."""
+
     gateway: str
     replay: ReplayConfig
     flags: tuple[str, ...] = ()
 
     def run(self) -> Report:
         with simulated_fleet(self.replay) as urls, gateway(self.gateway, urls, self.flags) as server:
-            endpoint: HttpEndpoint = {"url": server.url, "model": "sim-model", "replica_urls": urls}
-            # By then a request is late, unless its output is one in thousands.
-            endpoint |= {"straggler_timeout": 30, "simulated": True}
-            return replay_http(self.replay, endpoint)
+            return replay_http(self.replay, simulated_endpoint(server.url, urls))
 
 
 class Journal:
-    """Keeps each trial's report in a JSONL file, so that a search which takes half an hour can be resumed."""
+    """Runs each trial once, at most `at_once` at a time.
+
+    The reports are kept in a JSONL file, so that a search which takes half an hour can be resumed.
+    """
 
     def __init__(self, path: Path, at_once: int) -> None:
         self._path = path
