@@ -1,6 +1,8 @@
 # Every target sets up what it needs, in .venv and the cache folder. After the first run of a target, `demo`,
 # `test` and `lint` need no network.
 PYTHON ?= python3
+# RUST_PROFILE=dev rebuilds faster after a change to the Rust code. Benchmarks need the default.
+RUST_PROFILE ?= release
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kvgate
 export PATH := $(CURDIR)/.venv/bin:$(PATH):$(HOME)/.cargo/bin:$(CACHE)/tools/bin
 export VIRTUAL_ENV := $(CURDIR)/.venv
@@ -77,7 +79,7 @@ peers: $(BIN)/.installed
 # module in router/kvgate, and cargo decides what has changed.
 build: $(BIN)/.installed rust
 	@echo "==> Building kvgate's Rust code. The first build takes a few minutes."
-	@$(BIN)/maturin develop --release $$(test -e $(BIN)/.kvgate-installed && echo --skip-install || echo --uv)
+	@$(BIN)/maturin develop --profile $(RUST_PROFILE) $$(test -e $(BIN)/.kvgate-installed && echo --skip-install || echo --uv)
 	@touch $(BIN)/.kvgate-installed
 
 rust:
