@@ -5,7 +5,7 @@ import asyncio
 import httpx
 import pytest
 from kvgate._config.settings import Settings
-from kvgate._doctor.discovery import _means_the_same_here
+from kvgate._doctor.live.discovery import _means_the_same_here
 from kvgate._web.server import running
 
 

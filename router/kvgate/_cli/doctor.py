@@ -8,14 +8,14 @@ from pathlib import Path
 
 from kvgate._doctor import report
 from kvgate._doctor.compare import comparison
-from kvgate._doctor.discovery import discover
 from kvgate._doctor.findings import Diagnosis
-from kvgate._doctor.judge import Outcome
-from kvgate._doctor.load import FALLBACK_CONTEXT, Batch, batches
-from kvgate._doctor.logs import diagnose_log
+from kvgate._doctor.live.discovery import discover
+from kvgate._doctor.live.judge import Outcome
+from kvgate._doctor.live.requests import FALLBACK_CONTEXT, Batch, batches
+from kvgate._doctor.live.stages import Examination
+from kvgate._doctor.live.subjects import Target
+from kvgate._doctor.logs.diagnosis import diagnose_log
 from kvgate._doctor.profile import check_destination, make_profile, read_profile, save_profile
-from kvgate._doctor.stages import Examination
-from kvgate._doctor.targets import Target
 from kvgate._plan.report import wrap
 from kvgate._support.errors import UserError
 from kvgate._support.values import normalize_url, parse_seconds

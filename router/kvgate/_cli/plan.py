@@ -5,16 +5,16 @@ import json
 import re
 from collections.abc import Callable
 
-from kvgate._plan.checkpoint import read_checkpoint
-from kvgate._plan.config import LARGEST
-from kvgate._plan.engine import Deployment, Engine, Version, parse_version
+from kvgate._plan.engines.rules import Deployment, Engine, Version, parse_version
+from kvgate._plan.engines.sglang import Sglang
+from kvgate._plan.engines.vllm import Vllm
 from kvgate._plan.gpus import find_gpu
-from kvgate._plan.model import Model
+from kvgate._plan.models.checkpoint import read_checkpoint
+from kvgate._plan.models.config import LARGEST
+from kvgate._plan.models.model import Model
 from kvgate._plan.planner import make_plan
 from kvgate._plan.report import as_json, as_text, dotted
-from kvgate._plan.sglang import Sglang
 from kvgate._plan.units import GIB
-from kvgate._plan.vllm import Vllm
 from kvgate._support.errors import UserError
 
 _ENGINES: dict[str, type[Engine]] = {"vllm": Vllm, "sglang": Sglang}

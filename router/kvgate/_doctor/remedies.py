@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 from kvgate._doctor.findings import Cause, Diagnosis, Finding
 from kvgate._doctor.setup import POOL_CAPS, Setup
-from kvgate._plan.engine import Engine, Version
-from kvgate._plan.sglang import Sglang
-from kvgate._plan.vllm import Vllm
+from kvgate._plan.engines.rules import Engine, Version
+from kvgate._plan.engines.sglang import Sglang
+from kvgate._plan.engines.vllm import Vllm
 
 RULES: dict[str, type[Engine]] = {"vllm": Vllm, "sglang": Sglang}
 _FRACTION_STEP = 0.05

@@ -1,8 +1,8 @@
 """What doctor prints."""
 
 from kvgate._doctor.findings import Cause, Diagnosis, Finding, Stage
-from kvgate._doctor.judge import Outcome
-from kvgate._doctor.load import Batch
+from kvgate._doctor.live.judge import Outcome
+from kvgate._doctor.live.requests import Batch
 from kvgate._doctor.remedies import RULES, pulls_both_ways, remedies
 from kvgate._doctor.setup import Setup
 from kvgate._plan.report import wrap

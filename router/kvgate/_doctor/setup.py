@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvgate._engines.parsing import as_count
-from kvgate._plan.engine import Version, parse_version
+from kvgate._plan.engines.rules import Version, parse_version
 
 #: Settings that fix the pool's size whatever the memory fraction, from the one that outranks the others.
 POOL_CAPS = ("num_gpu_blocks_override", "kv_cache_memory_bytes", "max_total_tokens")

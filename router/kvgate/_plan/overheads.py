@@ -5,7 +5,7 @@ start-up logs of vLLM on H100s; `docs/capacity.md` gives the errors.
 """
 
 from kvgate._plan.gpus import Gpu
-from kvgate._plan.model import Model
+from kvgate._plan.models.model import Model
 from kvgate._plan.units import GIB, MIB
 
 

@@ -4,10 +4,10 @@ import bisect
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from kvgate._plan.config import MissingKeyError
-from kvgate._plan.engine import Deployment, Pool, Split
+from kvgate._plan.engines.rules import Deployment, Pool, Split
+from kvgate._plan.models.config import MissingKeyError
+from kvgate._plan.models.weights import weight_bytes
 from kvgate._plan.units import GIB, gib
-from kvgate._plan.weights import weight_bytes
 
 
 @dataclass(frozen=True)

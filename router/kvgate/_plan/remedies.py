@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from kvgate._plan.engine import Deployment
+from kvgate._plan.engines.rules import Deployment
+from kvgate._plan.models.weights import counted_bytes, weight_bits
 from kvgate._plan.planner import Plan, make_plan
-from kvgate._plan.weights import counted_bytes, weight_bits
 
 _SMALL_GRAPH_BATCH = 16
 _GPU_COUNTS = (2, 4, 8, 16)

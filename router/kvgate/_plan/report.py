@@ -3,8 +3,8 @@
 import textwrap
 from typing import Any
 
-from kvgate._plan.engine import Version
-from kvgate._plan.layers import Attention, Latent, Layer
+from kvgate._plan.engines.rules import Version
+from kvgate._plan.models.layers import Attention, Latent, Layer
 from kvgate._plan.planner import Plan
 from kvgate._plan.remedies import Remedy, remedies, shortfall
 from kvgate._plan.units import GIB, gib

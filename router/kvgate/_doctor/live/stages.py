@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kvgate._doctor import load
-from kvgate._doctor.discovery import refusal
 from kvgate._doctor.findings import Diagnosis, Stage
-from kvgate._doctor.judge import Outcome, judge
-from kvgate._doctor.load import Batch, Reply
-from kvgate._doctor.targets import Target
+from kvgate._doctor.live import requests as load
+from kvgate._doctor.live.discovery import refusal
+from kvgate._doctor.live.judge import Outcome, judge
+from kvgate._doctor.live.requests import Batch, Reply
+from kvgate._doctor.live.subjects import Target
 
 _POLL_SECONDS = 0.25
 #: SGLang's server outlives its scheduler by a moment.

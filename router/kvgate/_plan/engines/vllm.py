@@ -4,10 +4,10 @@ import shlex
 from dataclasses import dataclass
 
 from kvgate._plan import overheads
-from kvgate._plan.engine import Engine, Pool, Split, Version
-from kvgate._plan.families import MAMBA
+from kvgate._plan.engines.rules import Engine, Pool, Split, Version
 from kvgate._plan.gpus import Gpu
-from kvgate._plan.layers import Attention, Layer, Linear
+from kvgate._plan.models.families import MAMBA
+from kvgate._plan.models.layers import Attention, Layer, Linear
 from kvgate._plan.units import GIB, ceil_div
 from kvgate._support.errors import UserError
 

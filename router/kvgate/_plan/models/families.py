@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from kvgate._plan.config import Config
+from kvgate._plan.models.config import Config
 from kvgate._support.errors import UserError
 
 _PLAIN = """

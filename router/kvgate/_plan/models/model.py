@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from kvgate._plan.checkpoint import Checkpoint
-from kvgate._plan.config import Config, MissingKeyError
-from kvgate._plan.families import language_model
-from kvgate._plan.layers import Attention, Latent, Layer, Linear, cached_layers
+from kvgate._plan.models.checkpoint import Checkpoint
+from kvgate._plan.models.config import Config, MissingKeyError
+from kvgate._plan.models.families import language_model
+from kvgate._plan.models.layers import Attention, Latent, Layer, Linear, cached_layers
 
 
 @dataclass(frozen=True)

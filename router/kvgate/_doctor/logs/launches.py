@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
-from kvgate._doctor import signatures
 from kvgate._doctor.findings import Cause
-from kvgate._doctor.logscan import Hit, Scanner
+from kvgate._doctor.logs import signatures
+from kvgate._doctor.logs.scanner import Hit, Scanner
+from kvgate._doctor.logs.signatures import Place, Step
 from kvgate._doctor.setup import Setup
-from kvgate._doctor.signatures import Place, Step
-from kvgate._plan.sglang import Sglang
+from kvgate._plan.engines.sglang import Sglang
 
 _SETTING = re.compile(r"""(?<![\w.])(\w+)\\?['"]?(?:=|: )\\?['"]?([^\s,'"\\(){}]+)""")
 _VERSION = re.compile(r"LLM engine \(v?([\w.+-]+)\)|server version ([\w.+-]+)")

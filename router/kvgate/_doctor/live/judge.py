@@ -4,11 +4,11 @@ import re
 from dataclasses import dataclass
 
 from kvgate._doctor.findings import Cause, Diagnosis, Finding, Stage
-from kvgate._doctor.load import LONGEST, Batch, Reply
-from kvgate._doctor.logs import short_pool
+from kvgate._doctor.live.requests import LONGEST, Batch, Reply
+from kvgate._doctor.live.subjects import Target
+from kvgate._doctor.logs.diagnosis import short_pool
+from kvgate._doctor.logs.signatures import ABORTS, FAILURES
 from kvgate._doctor.setup import printable
-from kvgate._doctor.signatures import ABORTS, FAILURES
-from kvgate._doctor.targets import Target
 
 _NEARLY_FULL = 0.9
 _NAMED = dict.fromkeys(ABORTS, Cause.POOL_FULL) | FAILURES

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from kvgate._plan.gpus import Gpu
-from kvgate._plan.model import Model
+from kvgate._plan.models.model import Model
 from kvgate._plan.units import GIB
 
 Version = tuple[int, int, int]

@@ -3,8 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from kvgate._plan.config import Config
-from kvgate._plan.families import FULL_EVERY, GATED_DELTA, LATENT, MAMBA
+from kvgate._plan.models.config import Config
+from kvgate._plan.models.families import FULL_EVERY, GATED_DELTA, LATENT, MAMBA
 from kvgate._support.errors import UserError
 
 _MOST_LAYERS = 4096

@@ -2,10 +2,10 @@
 
 import re
 
-from kvgate._plan.config import Config, MissingKeyError
-from kvgate._plan.families import GATED_DELTA
-from kvgate._plan.layers import Attention, Latent, Linear
-from kvgate._plan.model import Model
+from kvgate._plan.models.config import Config, MissingKeyError
+from kvgate._plan.models.families import GATED_DELTA
+from kvgate._plan.models.layers import Attention, Latent, Linear
+from kvgate._plan.models.model import Model
 
 # Their MLP has two matrices where the others' has three.
 _UNGATED = {

@@ -4,11 +4,11 @@ import re
 from dataclasses import replace
 
 from kvgate._doctor.findings import Cause, Diagnosis, Finding, Stage
-from kvgate._doctor.logscan import Hit
-from kvgate._doctor.runs import Run, read_runs
+from kvgate._doctor.logs.launches import Run, read_runs
+from kvgate._doctor.logs.scanner import Hit
+from kvgate._doctor.logs.signatures import ENGINES, Place, Step
 from kvgate._doctor.setup import printable
-from kvgate._doctor.signatures import ENGINES, Place, Step
-from kvgate._plan.vllm import Vllm
+from kvgate._plan.engines.vllm import Vllm
 from kvgate._support.errors import UserError
 
 #: Weights that take more of the GPU than this leave no room for a pool and a forward pass.

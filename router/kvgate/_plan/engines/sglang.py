@@ -3,7 +3,7 @@
 import shlex
 
 from kvgate._plan import overheads
-from kvgate._plan.engine import Engine, Pool, Split, Version
+from kvgate._plan.engines.rules import Engine, Pool, Split, Version
 from kvgate._plan.gpus import Gpu
 from kvgate._plan.units import GIB, MIB, ceil_div
 

@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 import httpx
 
 from kvgate._doctor.findings import Cause, Diagnosis, Finding, Stage
+from kvgate._doctor.live.subjects import ANSWER_SECONDS, NO_ANSWER, Engine, Target, ThroughGateway
 from kvgate._doctor.setup import Setup, printable
-from kvgate._doctor.targets import ANSWER_SECONDS, NO_ANSWER, Engine, Target, ThroughGateway
 from kvgate._engines.client import Client, UnexpectedReply
 from kvgate._engines.parsing import as_objects
 from kvgate._support.errors import UserError

@@ -1,0 +1,1 @@
+"""`kvgate doctor URL`: diagnoses a running replica by sending it three stages of load."""

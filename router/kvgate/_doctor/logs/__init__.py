@@ -1,0 +1,1 @@
+"""`kvgate doctor --log`: diagnoses an engine from its start-up or crash log."""
