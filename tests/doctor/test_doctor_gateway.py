@@ -5,7 +5,7 @@ import asyncio
 import httpx
 import pytest
 from kvgate._config.settings import Settings
-from kvgate._doctor.live.discovery import _means_the_same_here
+from kvgate._doctor.live.survey import is_same_host_from_here
 from kvgate._web.server import running
 
 
@@ -65,4 +65,4 @@ def test_replicas_that_refuse_doctor_are_tested_through_the_gateway(doctor, sim,
     ],
 )
 def test_a_remote_gateways_loopback_is_not_taken_for_ours(backend, gateway, same):
-    assert _means_the_same_here(backend, gateway) == same
+    assert is_same_host_from_here(backend, gateway) == same

@@ -9,19 +9,19 @@ from pathlib import Path
 from kvgate._doctor import report
 from kvgate._doctor.compare import comparison
 from kvgate._doctor.findings import Diagnosis
-from kvgate._doctor.live.discovery import discover
-from kvgate._doctor.live.judge import Outcome
-from kvgate._doctor.live.requests import FALLBACK_CONTEXT, Batch, batches
-from kvgate._doctor.live.stages import Examination
-from kvgate._doctor.live.subjects import Target
+from kvgate._doctor.live.batches import FALLBACK_CONTEXT_TOKENS, Batch, make_batches
+from kvgate._doctor.live.examination import Examination
+from kvgate._doctor.live.outcome import Outcome
+from kvgate._doctor.live.subjects import Subject
+from kvgate._doctor.live.survey import survey
 from kvgate._doctor.logs.diagnosis import diagnose_log
 from kvgate._doctor.profile import check_destination, make_profile, read_profile, save_profile
-from kvgate._plan.report import wrap
 from kvgate._support.errors import UserError
+from kvgate._support.text import wrap
 from kvgate._support.values import normalize_url, parse_seconds
 
-_MOST_REQUESTS = 256
-_LONGEST_SECONDS = 3600
+_MAX_CONCURRENCY = 256
+_MAX_STAGE_SECONDS = 3600
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -78,38 +78,43 @@ def run(args: argparse.Namespace) -> int:
     return int(bool(troubled))
 
 
-async def _examine(url: str, key: str | None, concurrency: int, timeout: float) -> list[Diagnosis]:
+async def _examine(url: str, key: str | None, concurrency: int, timeout_seconds: float) -> list[Diagnosis]:
+    """Tests each subject at `url` in turn, and prints each verdict as soon as it is known."""
     async with contextlib.AsyncExitStack() as stack:
-        found = await discover(url, key, stack)
-        # One short request shows that the gateway's own path works.
-        work = [(found.gateway, _batches(found.gateway, 1)[:1])] if found.gateway else []
-        work += [(target, _batches(target, concurrency)) for target in found.targets]
+        found = await survey(url, key, stack)
+        work = [(subject, _batches_for(subject, concurrency)) for subject in found.subjects]
+        if found.gateway:
+            # The first stage's one short request is enough to show that the gateway's own path works.
+            work.insert(0, (found.gateway, _batches_for(found.gateway, concurrency)[:1]))
         if work:
-            _say(report.announcement([load for _, load in work], timeout))
-        diagnoses = list(found.down)
+            _say(report.announcement([batch for _, batches in work for batch in batches], timeout_seconds))
+        diagnoses = list(found.out_of_service)
         for diagnosis in diagnoses:
             _say(["", *report.heading(diagnosis.source, diagnosis.setup), "", *report.verdict(diagnosis)])
-        for done, (target, load) in enumerate(work, 1):
-            _say(["", *report.heading(target.name, target.setup)])
-            diagnoses.append(await Examination(target, load, timeout, _progress).run())
-            _say(["", *report.verdict(diagnoses[-1])])
-            if done < len(work) and any(finding.died for finding in diagnoses[-1].findings):
-                spared = ", ".join(target.name for target, _ in work[done:])
+        while work:
+            subject, batches = work.pop(0)
+            _say(["", *report.heading(subject.url, subject.setup)])
+            diagnosis = await Examination(subject, batches, timeout_seconds, _show_start, _show_end).run()
+            diagnoses.append(diagnosis)
+            _say(["", *report.verdict(diagnosis)])
+            if work and any(finding.died for finding in diagnosis.findings):
+                spared = ", ".join(other.url for other, _ in work)
                 _say(["", *wrap(f"Not examined, lest the same load bring them down too: {spared}")])
                 break
         return diagnoses
 
 
-def _batches(target: Target, concurrency: int) -> list[Batch]:
-    longest = target.facts.context or FALLBACK_CONTEXT
-    return batches(target.setup.context or longest, longest, concurrency)
+def _batches_for(subject: Subject, concurrency: int) -> list[Batch]:
+    request_limit = subject.facts.context or FALLBACK_CONTEXT_TOKENS
+    return make_batches(subject.setup.context or request_limit, request_limit, concurrency)
 
 
-def _progress(batch: Batch, outcome: Outcome | None) -> None:
-    if outcome is None:
-        print(report.stage_start(batch), end="", flush=True)
-    else:
-        _say([report.stage_end(outcome)])
+def _show_start(batch: Batch) -> None:
+    print(report.stage_start(batch), end="", flush=True)
+
+
+def _show_end(outcome: Outcome) -> None:
+    print(report.stage_end(outcome), flush=True)
 
 
 def _say(lines: list[str]) -> None:
@@ -133,13 +138,13 @@ def _key(text: str | None) -> str | None:
 
 
 def _concurrency(text: str) -> int:
-    if re.fullmatch(r"[0-9]{1,3}", text) and 2 <= int(text) <= _MOST_REQUESTS:
+    if re.fullmatch(r"[0-9]{1,3}", text) and 2 <= int(text) <= _MAX_CONCURRENCY:
         return int(text)
-    raise argparse.ArgumentTypeError(f"expected a whole number from 2 to {_MOST_REQUESTS}, not {text!r}")
+    raise argparse.ArgumentTypeError(f"expected a whole number from 2 to {_MAX_CONCURRENCY}, not {text!r}")
 
 
 def _seconds(text: str) -> float:
     with contextlib.suppress(ValueError):
-        if isinstance(seconds := parse_seconds(text), float) and 0 < seconds <= _LONGEST_SECONDS:
+        if isinstance(seconds := parse_seconds(text), float) and 0 < seconds <= _MAX_STAGE_SECONDS:
             return seconds
     raise argparse.ArgumentTypeError(f"expected a duration of up to an hour, such as 90 or 5m, not {text!r}")

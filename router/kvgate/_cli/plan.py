@@ -5,23 +5,29 @@ import json
 import re
 from collections.abc import Callable
 
-from kvgate._plan.engines.rules import Deployment, Engine, Version, parse_version
-from kvgate._plan.engines.sglang import Sglang
-from kvgate._plan.engines.vllm import Vllm
+from kvgate._engines.version import Version, parse_version
+from kvgate._plan.deployment import Deployment
+from kvgate._plan.engines.registry import DEFAULT_ENGINE, ENGINES
 from kvgate._plan.gpus import find_gpu
+from kvgate._plan.json_report import as_json
 from kvgate._plan.models.checkpoint import read_checkpoint
-from kvgate._plan.models.config import LARGEST
+from kvgate._plan.models.config import MAX_DIMENSION
 from kvgate._plan.models.model import Model
 from kvgate._plan.planner import make_plan
-from kvgate._plan.report import as_json, as_text, dotted
+from kvgate._plan.text_report import as_text
 from kvgate._plan.units import GIB
 from kvgate._support.errors import UserError
 
-_ENGINES: dict[str, type[Engine]] = {"vllm": Vllm, "sglang": Sglang}
 _KV_DTYPES = ("auto", "bfloat16", "float16", "fp8", "fp8_e4m3", "fp8_e5m2")
 _KV_DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16"}
-# What both engines assume for a config that names no limit.
-_FALLBACK_CONTEXT = 2048
+#: What both engines assume for a config that names no limit.
+_FALLBACK_CONTEXT_TOKENS = 2048
+#: As vLLM reads them: 16k is 16,000 and 16K is 16,384.
+_COUNT_SUFFIXES = {"": 1, "k": 1000, "K": 1 << 10, "m": 1_000_000, "M": 1 << 20}
+_MIN_GIB = 0.001
+_MAX_GIB = 10_000
+#: The largest `--tp` that an error message suggests.
+_MAX_SUGGESTED_GPUS = 16
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,8 +37,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("deployment").add_argument
     add("--gpu", help="a name such as L4, H100 or A100-80GB, or a size such as 24GB")
     add("--tp", type=_count, default=1, metavar="N", help="GPUs in tensor parallel (default: 1)")
-    add("--engine", type=str.lower, choices=_ENGINES, default="vllm", help="(default: vllm)")
-    newest = ", ".join(f"{engine.name} {dotted(engine.newest)}" for engine in _ENGINES.values())
+    add(
+        "--engine",
+        type=str.lower,
+        choices=ENGINES,
+        default=DEFAULT_ENGINE,
+        help=f"(default: {DEFAULT_ENGINE})",
+    )
+    newest = ", ".join(f"{engine.title} {engine.newest}" for engine in ENGINES.values())
     add("--engine-version", type=_version, metavar="VERSION", help=f"(default: {newest})")
     add(
         "--kv-cache-dtype",
@@ -60,9 +72,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group(
         "figures from a start-up log, for one GPU, in place of estimates"
     ).add_argument
-    add("--weights-gib", type=_number(0.001, 10_000), metavar="GIB", help="the weights")
-    add("--cuda-graph-gib", type=_number(0, 10_000), metavar="GIB", help="the CUDA graphs; 0 if they are off")
-    add("--kv-memory-gib", type=_number(0.001, 10_000), metavar="GIB", help="the KV cache; needs no --gpu")
+    add("--weights-gib", type=_number(_MIN_GIB, _MAX_GIB), metavar="GIB", help="the weights")
+    add(
+        "--cuda-graph-gib",
+        type=_number(0, _MAX_GIB),
+        metavar="GIB",
+        help="the CUDA graphs; 0 if they are off",
+    )
+    add(
+        "--kv-memory-gib",
+        type=_number(_MIN_GIB, _MAX_GIB),
+        metavar="GIB",
+        help="the KV cache; needs no --gpu",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -72,14 +94,14 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _deployment(args: argparse.Namespace) -> Deployment:
-    engine = _ENGINES[args.engine]
+    engine = ENGINES[args.engine]
     version = args.engine_version or engine.newest
     if version < engine.oldest:
-        raise UserError(f"kvgate knows {engine.name}'s rules from version {dotted(engine.oldest)} on.")
+        raise UserError(f"kvgate knows {engine.title}'s rules from version {engine.oldest} on.")
     gpu = None if args.gpu is None else find_gpu(args.gpu)
     model = Model.of(read_checkpoint(args.model))
     if not model.splits_over(args.tp):
-        possible = ", ".join(str(tp) for tp in range(1, 17) if model.splits_over(tp))
+        possible = ", ".join(str(tp) for tp in range(1, _MAX_SUGGESTED_GPUS + 1) if model.splits_over(tp))
         raise UserError(f"--tp {args.tp} does not divide this model's attention heads. These do: {possible}.")
     return Deployment(
         model=model,
@@ -88,12 +110,12 @@ def _deployment(args: argparse.Namespace) -> Deployment:
         gpu=gpu,
         tp=args.tp,
         kv_dtype=_kv_dtype(args.kv_cache_dtype, model),
-        context=args.max_model_len or model.context_limit or _FALLBACK_CONTEXT,
+        context=args.max_model_len or model.context_limit or _FALLBACK_CONTEXT_TOKENS,
         batch_tokens=args.max_num_batched_tokens,
-        fraction=args.memory_fraction,
-        weights=_bytes(args.weights_gib),
-        graphs=_bytes(args.cuda_graph_gib),
-        kv=_bytes(args.kv_memory_gib),
+        memory_fraction=args.memory_fraction,
+        weight_bytes=_bytes(args.weights_gib),
+        graph_bytes=_bytes(args.cuda_graph_gib),
+        kv_bytes=_bytes(args.kv_memory_gib),
         prefix_caching=not args.no_prefix_caching,
     )
 
@@ -116,11 +138,10 @@ def _bytes(size_gib: float | None) -> int | None:
 
 
 def _count(text: str) -> int:
-    """Reads suffixes as vLLM does: 16k is 16,000 and 16K is 16,384."""
     parts = re.fullmatch(r"(\d{1,12})([kKmM]?)", text.replace(",", ""))
-    count = int(parts[1]) * {"": 1, "k": 1000, "K": 1024, "m": 10**6, "M": 1 << 20}[parts[2]] if parts else 0
-    if not 0 < count <= LARGEST:
-        raise argparse.ArgumentTypeError(f"expected a whole number from 1 to {LARGEST:,}, not {text!r}")
+    count = int(parts[1]) * _COUNT_SUFFIXES[parts[2]] if parts else 0
+    if not 0 < count <= MAX_DIMENSION:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1 to {MAX_DIMENSION:,}, not {text!r}")
     return count
 
 

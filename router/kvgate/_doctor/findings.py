@@ -1,34 +1,50 @@
-"""What can be wrong with an engine."""
+"""What can be wrong with an engine, and the result of examining one."""
 
 from dataclasses import dataclass, field
 from enum import Enum
 
 from kvgate._doctor.setup import Setup
 
+#: A prefix cache with a lower hit rate than this on real traffic is of no use.
+MIN_USEFUL_HIT_RATE = 0.01
+
 
 class Cause(Enum):
-    """Each has its own remedies. `kind` is the coarser name that profiles keep, and so is permanent."""
+    """What an engine ran short of. Each cause has its own remedies.
+
+    `kind` is a coarser name that profiles keep, and so is permanent. If one error message names several
+    causes, the first one listed here applies.
+    """
 
     WEIGHTS = "weights", "the weights do not fit"
-    NO_POOL = "kv_pool", "the KV pool is too small: no memory is left for it"
+    NO_KV_CACHE = "kv_pool", "the KV pool is too small: no memory is left for it"
     CONTEXT = "kv_pool", "the KV pool is too small for one request of the full context"
-    POOL_FULL = "kv_pool", "the KV pool is too small for the load"
+    KV_CACHE_FULL = "kv_pool", "the KV pool is too small for the load"
     PREFILL = "activations", "memory for prefill ran out"
     BATCH = "activations", "memory for a batch's activations ran out"
     GRAPHS = "cuda_graphs", "memory for CUDA graphs ran out"
-    POOL_TOO_LARGE = "gpu_memory", "the memory fraction asks for more than is free"
+    KV_CACHE_TOO_LARGE = "gpu_memory", "the memory fraction asks for more than is free"
     GPU_SHARED = "gpu_memory", "other processes hold the GPU's memory"
-    UNPLACED = "gpu_memory", "GPU memory ran out"
     HOST = "host_memory", "the host's memory ran out, not the GPU's"
+    #: The GPU's allocator failed, and nothing shows what the memory was for.
+    GPU_ALLOCATION = "gpu_memory", "GPU memory ran out"
     OTHER = "other", "a failure with no sign of a memory shortage"
 
     def __init__(self, kind: str, headline: str) -> None:
         self.kind = kind
         self.headline = headline
 
+    @property
+    def needs_larger_kv_cache(self) -> bool:
+        return self in (Cause.NO_KV_CACHE, Cause.CONTEXT, Cause.KV_CACHE_FULL)
+
+    @property
+    def needs_memory_outside_kv_cache(self) -> bool:
+        return self in (Cause.PREFILL, Cause.BATCH, Cause.GRAPHS)
+
 
 class Stage(Enum):
-    """The names, in lower case, are kept in profiles."""
+    """When trouble began: in a log, or under doctor's own load. Profiles keep the names, in lower case."""
 
     STARTUP = "At start-up"
     SERVING = "While serving"
@@ -39,32 +55,62 @@ class Stage(Enum):
 
 @dataclass(frozen=True)
 class Finding:
+    """One piece of trouble."""
+
     cause: Cause
     stage: Stage
     message: str
     #: The engine's own words.
     evidence: str = ""
-    #: False where the cause is inferred from when the engine died.
+    #: False if the cause is only inferred from the moment at which the engine died.
     certain: bool = True
     died: bool = False
-    #: Whether it came before the pool was allocated, so that the pool's size played no part.
-    before_pool: bool = False
-    #: The context, the running requests and the memory fraction that would have worked, where known.
-    context: int | None = None
-    running: int | None = None
-    fraction: float | None = None
+    #: Whether it came before the KV cache was allocated, so that the cache's size played no part.
+    before_kv_cache: bool = False
+    #: The context, the number of running requests and the memory fraction that would have worked, if known.
+    fitting_context: int | None = None
+    fitting_running: int | None = None
+    fitting_fraction: float | None = None
+
+
+def cache_smaller_than_context(stage: Stage, setup: Setup) -> Finding | None:
+    if not (setup.kv_tokens and setup.context and setup.kv_tokens < setup.context):
+        return None
+    message = (
+        f"the pool holds {setup.kv_tokens:,} tokens and the context is {setup.context:,}, so longer requests "
+        "are refused."
+    )
+    return Finding(Cause.CONTEXT, stage, message, fitting_context=setup.kv_tokens)
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """A change for the operator to try."""
+
+    change: str
+    #: The flag that makes it. There are several alternatives if the engine or its release is unknown.
+    flags: tuple[str, ...] = ()
 
 
 @dataclass
 class Diagnosis:
-    """One engine, or one log."""
+    """The result of examining one replica, or one log."""
 
+    #: The URL, or the log's path.
     source: str
     setup: Setup
     #: In order of time. The last is also the gravest, and the remedies are for it.
     findings: list[Finding] = field(default_factory=list)
+    #: Measurements, under the names that profiles keep.
     figures: dict[str, float] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     from_log: bool = False
-    #: Whether real traffic has all but never hit the prefix cache.
-    cache_unused: bool = False
+    #: Whether real traffic has hit the prefix cache less than `MIN_USEFUL_HIT_RATE` of the time.
+    prefix_cache_unused: bool = False
+
+    @property
+    def needs_memory_on_both_sides(self) -> bool:
+        """Whether the KV cache was already filling up when the memory outside it ran out."""
+        *earlier, last = self.findings
+        was_full = any(finding.cause is Cause.KV_CACHE_FULL for finding in earlier)
+        return was_full and last.cause.needs_memory_outside_kv_cache

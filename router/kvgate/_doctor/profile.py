@@ -1,4 +1,7 @@
-"""Saved profiles. The format is permanent: a new version needs a reader for the old."""
+"""Profiles: diagnoses saved as JSON, for a later run to compare with.
+
+The format is permanent. A new version needs a reader for the old.
+"""
 
 import json
 from datetime import UTC, datetime
@@ -8,22 +11,26 @@ from typing import Annotated
 from pydantic import AfterValidator, BaseModel, Field, FiniteFloat, ValidationError
 
 from kvgate._doctor.findings import Diagnosis
-from kvgate._doctor.setup import printable
+from kvgate._doctor.printable import printable
 from kvgate._support.errors import UserError
 
 VERSION = 1
-_LARGEST = 16 << 20
+_MAX_PROFILE_BYTES = 16 << 20
+#: How much of the path to a bad value an error message shows.
+_MAX_PATH_PARTS = 4
 
 _Text = Annotated[str, AfterValidator(printable)]
 
 
 class Problem(BaseModel):
+    """The `kind` of the gravest finding's cause, and the stage at which that kind was first found."""
+
     kind: _Text
     stage: _Text
 
 
 class Entry(BaseModel):
-    """Holds no text of a log or a reply, since that could hold a key."""
+    """One diagnosis. It has no text from a log or a reply, since that could contain a key."""
 
     source: _Text
     model: _Text | None = None
@@ -56,14 +63,14 @@ def _entry(diagnosis: Diagnosis) -> Entry:
         model=setup.model,
         engine=setup.engine,
         engine_version=setup.version,
-        settings=setup.settings(),
+        settings=setup.profile_settings(),
         figures=diagnosis.figures,
         problem=problem,
     )
 
 
 def check_destination(path: Path) -> None:
-    """Before any load is sent. A slip of the hand must not replace a log with its profile."""
+    """Called before any load is sent. It refuses to overwrite anything but a profile, such as the log."""
     if path.is_dir() or not path.parent.is_dir():
         reason = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
         raise UserError(f"cannot write {path}: {reason}")
@@ -85,7 +92,7 @@ def read_profile(path: Path) -> Profile:
     try:
         with path.open("rb") as file:
             # From bytes, so that a byte order mark and UTF-16 are understood.
-            document = json.loads(file.read(_LARGEST))
+            document = json.loads(file.read(_MAX_PROFILE_BYTES))
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
@@ -100,5 +107,5 @@ def read_profile(path: Path) -> Profile:
         return Profile.model_validate(document)
     except ValidationError as error:
         first = error.errors()[0]
-        where = ".".join(map(str, first["loc"][:4]))
+        where = ".".join(map(str, first["loc"][:_MAX_PATH_PARTS]))
         raise UserError(f"{path} is not a profile: {printable(where)}: {first['msg']}") from None

@@ -3,251 +3,292 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from kvgate._doctor.findings import Cause, Diagnosis, Finding
-from kvgate._doctor.setup import POOL_CAPS, Setup
-from kvgate._plan.engines.rules import Engine, Version
-from kvgate._plan.engines.sglang import Sglang
-from kvgate._plan.engines.vllm import Vllm
+from kvgate._doctor.engines.registry import CACHE_LIMITS, ENGINES, traits_of
+from kvgate._doctor.engines.traits import EngineTraits, Tuning
+from kvgate._doctor.findings import Cause, Diagnosis, Finding, Remedy
+from kvgate._doctor.setup import Setup
+from kvgate._engines.command_line import CacheLimit, CommandLine
+from kvgate._engines.version import Version
 
-RULES: dict[str, type[Engine]] = {"vllm": Vllm, "sglang": Sglang}
+#: The usual change of the memory fraction.
 _FRACTION_STEP = 0.05
-#: SGLang's activations and graphs live outside its fraction, so it must leave more.
-_HIGHEST_FRACTION = {Vllm.name: 0.95, Sglang.name: 0.93}
-#: The smallest default of either engine.
-_SMALL_CHUNK = 2048
-_SHORTEST_CONTEXT = 256
-#: Before this, vLLM prefills whole prompts by default, and refuses a step that is shorter than its context.
-_ALWAYS_CHUNKS = (0, 8, 0)
+#: A fraction far below this is raised half of the way to it, since small steps would cost many restarts.
+_SAFE_FRACTION = 0.8
+#: The range in which a lowered fraction is suggested.
+_MIN_LOWERED_FRACTION = 0.1
+_MAX_LOWERED_FRACTION = 0.9
+#: A limit on the KV cache is lowered to this percentage of its value.
+_LOWERED_LIMIT_PERCENT = 85
+#: An engine rounds a limit in tokens down to whole pages, which are no larger than this.
+_MAX_PAGE_TOKENS = 256
+
+# A setting that is too high is halved, within these bounds.
+_MAX_LOWERED_RUNNING = 64
+_MAX_LOWERED_GRAPH_BATCH = 32
+_MIN_LOWERED_CHUNK_TOKENS = 256
+_MAX_LOWERED_CHUNK_TOKENS = 4096
+#: For a chunk whose present size is unknown: half of the smallest default of any engine.
+_UNKNOWN_LOWERED_CHUNK_TOKENS = 1024
+#: A context is rounded down to a multiple of this, since the KV cache varies a little between starts.
+_CONTEXT_STEP_TOKENS = 256
 
 
-@dataclass(frozen=True)
-class Remedy:
-    change: str
-    #: Alternatives, if the engine or its release is unknown.
-    flags: tuple[str, ...] = ()
+class _LimitInForce(NamedTuple):
+    limit: CacheLimit
+    value: int
 
 
 @dataclass(frozen=True)
 class _Case:
-    diagnosis: Diagnosis
-    finding: Finding
-    setup: Setup
-    rules: type[Engine]
+    """A diagnosis, taken to be of one particular engine."""
 
-    def spelled(self, flag: Callable[[Version], str]) -> tuple[str, ...]:
+    diagnosis: Diagnosis
+    engine: EngineTraits
+    tuning: Tuning
+
+    @property
+    def finding(self) -> Finding:
+        return self.diagnosis.findings[-1]
+
+    @property
+    def setup(self) -> Setup:
+        return self.diagnosis.setup
+
+    @property
+    def flags(self) -> CommandLine:
+        return self.tuning.command_line
+
+    def spellings(self, flag: Callable[[Version], str]) -> tuple[str, ...]:
+        """The flag as the engine's release spells it, or both spellings if the release is unknown."""
         if self.setup.release:
             return (flag(self.setup.release),)
-        new, old = flag(self.rules.newest), flag(self.rules.oldest)
+        new, old = flag(self.flags.newest), flag(self.flags.oldest)
         return (new,) if new == old else (new, f"{old} (older releases)")
 
     @property
-    def pool_cap(self) -> tuple[str, int] | None:
-        """The flag that sets the pool's size in place of the fraction, and its value."""
-        for name in POOL_CAPS:
-            cap = self.setup.pool_caps.get(name)
-            # SGLang ignores a cap above what the fraction allows, and rounds one down to whole pages.
-            if cap and (name != "max_total_tokens" or (self.setup.kv_tokens or 0) > cap - 256):
-                return "--" + name.replace("_", "-"), cap
+    def cache_limit(self) -> _LimitInForce | None:
+        """The setting that sizes the KV cache in place of the memory fraction, if one does."""
+        for limit in CACHE_LIMITS:
+            value = self.setup.cache_limits.get(limit.setting)
+            if not value:
+                continue
+            was_ignored = limit.only_shrinks and (self.setup.kv_tokens or 0) <= value - _MAX_PAGE_TOKENS
+            if not was_ignored:
+                return _LimitInForce(limit, value)
         return None
 
     @property
-    def fraction(self) -> float | None:
-        release = self.setup.release
-        takes_all = self.rules is Vllm and release and Vllm.default_fraction(release) is None
-        return self.setup.memory_fraction or (1.0 if takes_all else None)
+    def memory_fraction(self) -> float | None:
+        release, since = self.setup.release, self.tuning.fills_free_memory_since
+        fills_free_memory = release is not None and since is not None and release >= since
+        return self.setup.memory_fraction or (1.0 if fills_free_memory else None)
+
+
+#: Gives `None` if its change does not apply, or has no room left.
+_Advisor = Callable[[_Case], Remedy | None]
 
 
 def _now(value: float | None) -> str:
     return "" if value is None else f" (now {value:,})"
 
 
-def _larger_pool(case: _Case) -> Remedy | None:
-    if cap := case.pool_cap:
-        change = f"Raise or drop the limit on the pool{_now(cap[1])}, which overrides the memory fraction."
-        return Remedy(change, (f"{cap[0]} {2 * cap[1]}",))
-    now, least, most = case.fraction, case.finding.fraction, _HIGHEST_FRACTION[case.rules.name]
-    if now is None and least is None:
-        return Remedy(
-            f"Raise the memory fraction by {_FRACTION_STEP}, to at most {most}.",
-            (f"{case.rules.fraction_flag} FRACTION",),
-        )
-    floor = max(now or 0, least or 0)
-    if floor >= most:
+def _larger_kv_cache(case: _Case) -> Remedy | None:
+    if case.cache_limit:
+        limit, size = case.cache_limit
+        change = f"Raise or drop the limit on the pool{_now(size)}, which overrides the memory fraction."
+        return Remedy(change, (limit.flag(2 * size),))
+    now, needed, highest = case.memory_fraction, case.finding.fitting_fraction, case.tuning.highest_fraction
+    if now is None and needed is None:
+        change = f"Raise the memory fraction by {_FRACTION_STEP}, to at most {highest}."
+        return Remedy(change, (f"{case.flags.fraction_flag} FRACTION",))
+    too_low = max(now or 0, needed or 0)
+    if too_low >= highest:
         return None
-    # A low fraction is far from the danger of leaving too little, and small steps from it cost many restarts.
-    value = min(most, floor + max(_FRACTION_STEP, (0.8 - floor) / 2))
-    return Remedy(f"Raise the memory fraction{_now(now)}.", (f"{case.rules.fraction_flag} {value:.2f}",))
+    value = min(highest, too_low + max(_FRACTION_STEP, (_SAFE_FRACTION - too_low) / 2))
+    return Remedy(f"Raise the memory fraction{_now(now)}.", (f"{case.flags.fraction_flag} {value:.2f}",))
 
 
-def _smaller_pool(case: _Case) -> Remedy | None:
-    if case.finding.before_pool:
+def _smaller_kv_cache(case: _Case) -> Remedy | None:
+    if case.finding.before_kv_cache:
         return None
-    if cap := case.pool_cap:
-        return Remedy(f"Lower the limit on the pool{_now(cap[1])}.", (f"{cap[0]} {cap[1] * 85 // 100}",))
-    now, free = case.fraction, case.finding.fraction
+    if case.cache_limit:
+        limit, size = case.cache_limit
+        return Remedy(f"Lower the limit on the pool{_now(size)}.", (_lowered(limit, size),))
+    now, free = case.memory_fraction, case.finding.fitting_fraction
     if now is None and free is None:
-        return Remedy(
-            f"Lower the memory fraction by {_FRACTION_STEP}.", (f"{case.rules.fraction_flag} FRACTION",)
-        )
-    value = math.floor(free * 100 - 1) / 100 if free else min((now or 1) - _FRACTION_STEP, 0.9)
-    if value < 0.1:
+        change = f"Lower the memory fraction by {_FRACTION_STEP}."
+        return Remedy(change, (f"{case.flags.fraction_flag} FRACTION",))
+    if free:
+        # One percentage point below what was free.
+        value = math.floor(free * 100 - 1) / 100
+    else:
+        value = min((now or 1) - _FRACTION_STEP, _MAX_LOWERED_FRACTION)
+    if value < _MIN_LOWERED_FRACTION:
         return None
-    return Remedy(f"Lower the memory fraction{_now(now)}.", (f"{case.rules.fraction_flag} {value:.2f}",))
+    return Remedy(f"Lower the memory fraction{_now(now)}.", (f"{case.flags.fraction_flag} {value:.2f}",))
 
 
-def _fewer_tokens(case: _Case) -> Remedy | None:
+def _fewer_kv_tokens(case: _Case) -> Remedy | None:
     tokens = case.setup.kv_tokens
-    if case.rules is not Sglang or not tokens or case.pool_cap:
+    limit = next((limit for limit in case.flags.cache_limits if limit.unit == "tokens"), None)
+    if limit is None or not tokens or case.cache_limit:
         return None
-    return Remedy(
-        f"Cap the pool's total tokens{_now(tokens)}.", (f"--max-total-tokens {tokens * 85 // 100}",)
-    )
+    return Remedy(f"Cap the pool's total tokens{_now(tokens)}.", (_lowered(limit, tokens),))
+
+
+def _lowered(limit: CacheLimit, size: int) -> str:
+    return limit.flag(size * _LOWERED_LIMIT_PERCENT // 100)
 
 
 def _fewer_running(case: _Case) -> Remedy | None:
-    now = case.setup.max_running
+    now, fitting = case.setup.max_running, case.finding.fitting_running
     if now == 1:
         return None
     change = f"Cap the running requests{_now(now)}."
-    if case.finding.cause is Cause.POOL_FULL:
+    if case.finding.cause is Cause.KV_CACHE_FULL:
         change += " The rest then wait their turn and lose no work."
-        if not case.finding.running:
+        if not fitting:
             change += " Divide the pool by a typical request's tokens."
-            return Remedy(change, (f"{case.rules.running_flag} N",))
-    value = case.finding.running or min((now or 128) // 2, 64)
-    return None if now and value >= now else Remedy(change, (f"{case.rules.running_flag} {value}",))
+            return Remedy(change, (f"{case.flags.max_running_flag} N",))
+    value = fitting or (min(now // 2, _MAX_LOWERED_RUNNING) if now else _MAX_LOWERED_RUNNING)
+    return None if now and value >= now else Remedy(change, (f"{case.flags.max_running_flag} {value}",))
 
 
-def _smaller_chunk(case: _Case) -> Remedy | None:
-    now = case.setup.prefill_chunk
-    if case.rules is Vllm and not now and (case.setup.release or Vllm.newest) < _ALWAYS_CHUNKS:
+def _smaller_prefill_chunk(case: _Case) -> Remedy | None:
+    now, release, since = case.setup.prefill_chunk, case.setup.release, case.tuning.chunked_prefill_since
+    if not now and release and since and release < since:
         return None
-    value = min(now // 2, 4096) if now else _SMALL_CHUNK // 2
-    if value < 256:
+    value = min(now // 2, _MAX_LOWERED_CHUNK_TOKENS) if now else _UNKNOWN_LOWERED_CHUNK_TOKENS
+    if value < _MIN_LOWERED_CHUNK_TOKENS:
         return None
-    return Remedy(f"Prefill in smaller chunks{_now(now)}.", (f"{case.rules.chunk_flag} {value}",))
+    return Remedy(f"Prefill in smaller chunks{_now(now)}.", (f"{case.flags.prefill_chunk_flag} {value}",))
 
 
 def _shorter_context(case: _Case) -> Remedy | None:
-    now, fits = case.setup.context, case.finding.context
-    if not fits and not now:
-        return Remedy("Shorten the context.", (f"{case.rules.context_flag} TOKENS",))
-    # The pool varies a little from one start to the next.
-    value = (fits or (now or 0) // 2) // _SHORTEST_CONTEXT * _SHORTEST_CONTEXT
-    return (
-        Remedy(f"Shorten the context{_now(now)}.", (f"{case.rules.context_flag} {value}",)) if value else None
-    )
+    now, fitting = case.setup.context, case.finding.fitting_context
+    if not fitting and not now:
+        return Remedy("Shorten the context.", (f"{case.flags.context_flag} TOKENS",))
+    tokens = fitting or (now or 0) // 2
+    value = tokens - tokens % _CONTEXT_STEP_TOKENS
+    if not value:
+        return None
+    return Remedy(f"Shorten the context{_now(now)}.", (f"{case.flags.context_flag} {value}",))
 
 
 def _fp8_kv(case: _Case) -> Remedy | None:
-    # A limit in tokens or blocks stays as it is, whatever they cost.
-    if "fp" in (case.setup.kv_cache_dtype or "").replace("fp16", "") or (
-        case.pool_cap and "bytes" not in case.pool_cap[0]
-    ):
+    is_quantised = "fp" in (case.setup.kv_cache_dtype or "").replace("fp16", "")
+    # Under a limit in tokens or blocks, smaller tokens would not make room for more of them.
+    has_fixed_tokens = case.cache_limit is not None and case.cache_limit.limit.unit != "bytes"
+    if is_quantised or has_fixed_tokens:
         return None
     change = "Keep KV in FP8, which about doubles the pool's tokens. Check the answers' quality."
-    return Remedy(change, (case.rules.kv_dtype_flag("fp8"),))
+    return Remedy(change, (case.flags.kv_dtype_flag("fp8"),))
 
 
 def _no_prefix_cache(case: _Case) -> Remedy | None:
-    if not case.diagnosis.cache_unused or case.setup.prefix_caching is False:
+    if not case.diagnosis.prefix_cache_unused or case.setup.prefix_caching is False:
         return None
     change = "Turn off the prefix cache, which nothing hits. This frees memory only with linear layers."
-    return Remedy(change, (case.rules.no_prefix_cache_flag,))
+    return Remedy(change, (case.flags.no_prefix_cache_flag,))
 
 
 def _smaller_graphs(case: _Case) -> Remedy | None:
-    now = case.setup.graph_batch if case.rules is Sglang else case.setup.max_running
+    now = case.setup.max_running if case.tuning.graph_batch_is_max_running else case.setup.graph_batch
     if now == 1:
         return None
-    size = min(now // 2, 32) if now else 32 if case.rules is Vllm else 4
-    flags = case.spelled(lambda version: case.rules.graph_batch_flag(version, size))
+    size = min(now // 2, _MAX_LOWERED_GRAPH_BATCH) if now else case.tuning.small_graph_batch
+    flags = case.spellings(lambda version: case.flags.graph_batch_flag(version, size))
     return Remedy(f"Capture graphs for smaller batches{_now(now)}.", flags)
 
 
 def _no_graphs(case: _Case) -> Remedy | None:
     if case.setup.cuda_graphs is False:
         return None
-    return Remedy("Turn off CUDA graphs, which slows decoding.", case.spelled(case.rules.no_graphs_flag))
+    return Remedy("Turn off CUDA graphs, which slows decoding.", case.spellings(case.flags.no_graphs_flag))
 
 
 def _more_gpus(case: _Case) -> Remedy:
     now = case.setup.tensor_parallel
-    return Remedy(f"Spread the model over more GPUs{_now(now)}.", (f"{case.rules.tp_flag} {2 * (now or 1)}",))
+    flag = f"{case.flags.tensor_parallel_flag} {2 * (now or 1)}"
+    return Remedy(f"Spread the model over more GPUs{_now(now)}.", (flag,))
 
 
 def _smaller_weights(case: _Case) -> Remedy:
-    what = (
-        "a smaller model"
-        if case.setup.quantization
-        else "a quantised checkpoint (FP8, AWQ) or a smaller model"
-    )
+    what = "a smaller model"
+    if not case.setup.quantization:
+        what = f"a quantised checkpoint (FP8, AWQ) or {what}"
     return Remedy(f"Serve {what}. `kvgate plan MODEL --gpu GPU` shows what fits.")
 
 
-_Step = Callable[[_Case], Remedy | None]
+def _if_profiled(advisor: _Advisor) -> _Advisor:
+    """Smaller activations leave more for the KV cache only if the engine measures them at start-up."""
+    return lambda case: advisor(case) if case.engine.profiles_activations else None
 
 
-def _for_vllm(step: _Step) -> _Step:
-    """vLLM takes its peak activations out of the pool's memory; SGLang does not."""
-    return lambda case: step(case) if case.rules is Vllm else None
+def _always(change: str) -> _Advisor:
+    return lambda _: Remedy(change)
 
 
-def _advice(text: str) -> _Step:
-    return lambda _: Remedy(text)
+_another_replica = _always("Add a replica behind `kvgate serve`, which also queues what would not fit.")
+_free_the_gpu = _always("Stop what else uses the GPU, or pick a free one. `nvidia-smi` lists the processes.")
 
-
-_REPLICA = _advice("Add a replica behind `kvgate serve`, which also queues what would not fit.")
-_FREE_GPU = _advice("Stop what else uses the GPU, or pick a free one. `nvidia-smi` lists the processes.")
-_STEPS: dict[Cause, tuple[_Step, ...]] = {
+#: For each cause, the changes in the order in which to try them.
+_ADVISORS: dict[Cause, tuple[_Advisor, ...]] = {
     Cause.WEIGHTS: (_more_gpus, _smaller_weights),
-    Cause.NO_POOL: (
-        _larger_pool,
-        *map(_for_vllm, (_smaller_chunk, _fewer_running, _shorter_context)),
+    Cause.NO_KV_CACHE: (
+        _larger_kv_cache,
+        _if_profiled(_smaller_prefill_chunk),
+        _if_profiled(_fewer_running),
+        _if_profiled(_shorter_context),
         _more_gpus,
         _smaller_weights,
     ),
-    Cause.CONTEXT: (_shorter_context, _larger_pool, _fp8_kv, _more_gpus),
-    Cause.POOL_FULL: (_larger_pool, _fewer_running, _fp8_kv, _no_prefix_cache, _REPLICA),
-    Cause.PREFILL: (_smaller_pool, _smaller_chunk, _shorter_context, _fewer_running, _fewer_tokens),
-    Cause.BATCH: (_smaller_pool, _fewer_running, _smaller_chunk, _fewer_tokens),
-    Cause.GRAPHS: (_smaller_pool, _smaller_graphs, _fewer_tokens, _no_graphs),
-    Cause.POOL_TOO_LARGE: (_smaller_pool, _FREE_GPU),
-    Cause.GPU_SHARED: (_FREE_GPU,),
-    Cause.UNPLACED: (),
-    Cause.HOST: (
-        _advice("Give the machine or the container more RAM. `dmesg` or the pod's status confirms a kill."),
-        _advice("Shrink any KV cache or weights that are offloaded to the host."),
+    Cause.CONTEXT: (_shorter_context, _larger_kv_cache, _fp8_kv, _more_gpus),
+    Cause.KV_CACHE_FULL: (_larger_kv_cache, _fewer_running, _fp8_kv, _no_prefix_cache, _another_replica),
+    Cause.PREFILL: (
+        _smaller_kv_cache,
+        _smaller_prefill_chunk,
+        _shorter_context,
+        _fewer_running,
+        _fewer_kv_tokens,
     ),
+    Cause.BATCH: (_smaller_kv_cache, _fewer_running, _smaller_prefill_chunk, _fewer_kv_tokens),
+    Cause.GRAPHS: (_smaller_kv_cache, _smaller_graphs, _fewer_kv_tokens, _no_graphs),
+    Cause.KV_CACHE_TOO_LARGE: (_smaller_kv_cache, _free_the_gpu),
+    Cause.GPU_SHARED: (_free_the_gpu,),
+    Cause.HOST: (
+        _always("Give the machine or the container more RAM. `dmesg` or the pod's status confirms a kill."),
+        _always("Shrink any KV cache or weights that are offloaded to the host."),
+    ),
+    Cause.GPU_ALLOCATION: (),
     Cause.OTHER: (),
 }
 
 
 def remedies(diagnosis: Diagnosis) -> list[Remedy]:
-    """For the gravest finding, from the change to try first."""
-    finding, setup = diagnosis.findings[-1], diagnosis.setup
-    steps = _STEPS[finding.cause]
-    if setup.engine == "llama-server":
-        pool = Remedy(
-            "Enlarge the KV pool, or run fewer requests at once.", ("--ctx-size TOKENS", "--parallel N")
-        )
-        return [pool] if finding.cause.kind == "kv_pool" else []
-    if pulls_both_ways(diagnosis):
-        steps = tuple(sorted(steps, key=lambda step: step in (_smaller_pool, _fewer_tokens)))
-    engines = [RULES[setup.engine]] if setup.engine in RULES else list(RULES.values())
-    result = []
-    for step in steps:
-        found = [(rules, r) for rules in engines if (r := step(_Case(diagnosis, finding, setup, rules)))]
-        if found:
-            named = tuple(f"{rules.name}: {flag}" for rules, remedy in found for flag in remedy.flags)
-            result.append(found[0][1] if len(engines) == 1 else replace(found[0][1], flags=named))
-    return result
+    """The remedies for the gravest finding, from the one to try first."""
+    cause, engine = diagnosis.findings[-1].cause, traits_of(diagnosis.setup.engine)
+    if engine.small_cache_remedy:
+        return [engine.small_cache_remedy] if cause.needs_larger_kv_cache else []
+    advisors = list(_ADVISORS[cause])
+    if diagnosis.needs_memory_on_both_sides:
+        # The changes that shrink the KV cache go last.
+        advisors.sort(key=lambda advisor: advisor in (_smaller_kv_cache, _fewer_kv_tokens))
+    if engine.tuning:
+        found = [advisor(_Case(diagnosis, engine, engine.tuning)) for advisor in advisors]
+    else:
+        found = [_for_every_engine(advisor, diagnosis) for advisor in advisors]
+    return [remedy for remedy in found if remedy]
 
 
-def pulls_both_ways(diagnosis: Diagnosis) -> bool:
-    """Whether the pool was already filling up when memory outside it ran out."""
-    *earlier, last = diagnosis.findings
-    return last.cause.kind in ("activations", "cuda_graphs") and any(
-        f.cause is Cause.POOL_FULL for f in earlier
-    )
+def _for_every_engine(advisor: _Advisor, diagnosis: Diagnosis) -> Remedy | None:
+    """For an unknown engine: one remedy, with the flags of each engine that it applies to."""
+    first: Remedy | None = None
+    flags: list[str] = []
+    for engine in ENGINES:
+        if engine.tuning and (remedy := advisor(_Case(diagnosis, engine, engine.tuning))):
+            first = first or remedy
+            flags += [f"{engine.title}: {flag}" for flag in remedy.flags]
+    return replace(first, flags=tuple(flags)) if first else None

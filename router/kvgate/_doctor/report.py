@@ -1,69 +1,72 @@
 """What doctor prints."""
 
-from kvgate._doctor.findings import Cause, Diagnosis, Finding, Stage
-from kvgate._doctor.live.judge import Outcome
-from kvgate._doctor.live.requests import Batch
-from kvgate._doctor.remedies import RULES, pulls_both_ways, remedies
-from kvgate._doctor.setup import Setup
-from kvgate._plan.report import wrap
+from kvgate._doctor.engines.registry import traits_of
+from kvgate._doctor.findings import Cause, Diagnosis, Stage
+from kvgate._doctor.live.batches import Batch
+from kvgate._doctor.live.outcome import Outcome
+from kvgate._doctor.remedies import remedies
+from kvgate._doctor.setup import GATEWAY, Setup
+from kvgate._engines.facts import UNKNOWN_ENGINE
+from kvgate._support.text import wrap, wrap_notes
 
-_TITLES = {Stage.SHORT: "1. Short", Stage.LONG: "2. Long", Stage.TOGETHER: "3. Together"}
+_STAGE_TITLES = {Stage.SHORT: "1. Short", Stage.LONG: "2. Long", Stage.TOGETHER: "3. Together"}
+_SPECIAL_ENGINE_TITLES = {UNKNOWN_ENGINE: "an unknown engine", GATEWAY: "the gateway"}
 
 
-def announcement(loads: list[list[Batch]], timeout: float) -> list[str]:
-    batches = [batch for load in loads for batch in load]
-    requests, tokens = sum(batch.requests for batch in batches), sum(batch.tokens for batch in batches)
+def announcement(batches: list[Batch], timeout_seconds: float) -> list[str]:
+    """The warning that comes before any load is sent."""
+    requests = sum(batch.requests for batch in batches)
+    tokens = sum(batch.total_tokens for batch in batches)
     return wrap(
         f"Sending {requests:,} requests of about {tokens:,} tokens in all, at most "
-        f"{max(batch.requests for batch in batches)} at once and for at most {timeout:g} s a stage. "
+        f"{max(batch.requests for batch in batches)} at once and for at most {timeout_seconds:g} s a stage. "
         "An engine that is short of memory may crash. Ctrl-C stops."
     )
 
 
-def heading(source: str, setup: Setup, concurrency: float | None = None) -> list[str]:
-    name = RULES[setup.engine].name if setup.engine in RULES else setup.engine
-    engine = {"unknown": "an unknown engine", "kvgate": "the gateway"}.get(name, name)
-    lines = wrap(
-        f"{source}: " + ", ".join(filter(None, [f"{engine} {setup.version or ''}".strip(), setup.model])),
-        "",
-        "  ",
-    )
-    facts = [
-        setup.kv_tokens and f"KV pool {setup.kv_tokens:,} tokens",
-        setup.context and f"context {setup.context:,}",
-        setup.memory_fraction and f"memory fraction {setup.memory_fraction:g}",
-    ]
+def heading(source: str, setup: Setup, logged_concurrency: float | None = None) -> list[str]:
+    """Says what is being examined, and its main settings."""
+    title = _SPECIAL_ENGINE_TITLES.get(setup.engine) or traits_of(setup.engine).title
+    engine = f"{title} {setup.version or ''}".strip()
+    settings = []
+    if setup.kv_tokens:
+        settings.append(f"KV pool {setup.kv_tokens:,} tokens")
     if setup.kv_tokens and setup.context:
-        facts[1] = f"{concurrency or setup.kv_tokens / setup.context:.2f}x the context of {setup.context:,}"
-    return lines + wrap(", ".join(str(fact) for fact in facts if fact), "  ")
+        concurrency = logged_concurrency or setup.kv_tokens / setup.context
+        settings.append(f"{concurrency:.2f}x the context of {setup.context:,}")
+    elif setup.context:
+        settings.append(f"context {setup.context:,}")
+    if setup.memory_fraction:
+        settings.append(f"memory fraction {setup.memory_fraction:g}")
+    identity = ", ".join(filter(None, [engine, setup.model]))
+    return wrap(f"{source}: {identity}", hanging="  ") + wrap(", ".join(settings), "  ")
 
 
 def stage_start(batch: Batch) -> str:
-    return (
-        f"  {_TITLES[batch.stage]:<12}{f'{batch.requests} x ({batch.prompt:,} + {batch.output}) tokens':<26}"
-    )
+    """The first part of a stage's line. `stage_end` completes it."""
+    size = f"{batch.requests} x ({batch.prompt_tokens:,} + {batch.output_tokens}) tokens"
+    return f"  {_STAGE_TITLES[batch.stage]:<12}{size:<26}"
 
 
 def stage_end(outcome: Outcome) -> str:
     if outcome.died:
         result = "the engine died"
-    elif outcome.failed:
-        result = "timed out" if outcome.timed_out else f"{outcome.failed} failed"
+    elif outcome.failed_requests:
+        result = "timed out" if outcome.timed_out else f"{outcome.failed_requests} failed"
+    elif outcome.preemptions:
+        result = f"{outcome.preemptions} preempted"
     else:
-        wait = max((reply.first_token or 0) - reply.sent for reply in outcome.replies)
-        result = f"{outcome.preemptions} preempted" if outcome.preemptions else f"first token in {wait:.2f} s"
+        result = f"first token in {outcome.slowest_first_token_seconds:.2f} s"
     return f"{outcome.seconds:5.1f} s, {result}"
 
 
 def verdict(diagnosis: Diagnosis) -> list[str]:
+    notes = wrap_notes(diagnosis.notes)
     if diagnosis.findings:
-        lines = _trouble(diagnosis)
-    elif diagnosis.from_log:
-        lines = ["Healthy: this log shows no memory trouble."]
-    else:
-        lines = ["Healthy: every request was served, with no sign of memory trouble."]
-    notes = [line for note in diagnosis.notes for line in wrap(f"Note: {note}", hanging="      ")]
-    return lines + [""] * bool(notes and diagnosis.findings) + notes
+        return _trouble(diagnosis) + _advice(diagnosis) + (["", *notes] if notes else [])
+    if diagnosis.from_log:
+        return ["Healthy: this log shows no memory trouble.", *notes]
+    return ["Healthy: every request was served, with no sign of memory trouble.", *notes]
 
 
 def _trouble(diagnosis: Diagnosis) -> list[str]:
@@ -76,24 +79,30 @@ def _trouble(diagnosis: Diagnosis) -> list[str]:
         lines += wrap(f"{finding.stage.value}: {finding.message}", "  ") + wrap(finding.evidence, "    > ")
     if not last.certain and not diagnosis.from_log:
         lines.append("  The engine's log can tell for sure: kvgate doctor --log FILE")
-    if changes := remedies(diagnosis):
-        lines += [
-            "",
-            *wrap(f"{_direction(diagnosis, last)} Make one change at a time, then run doctor again:".strip()),
-        ]
-    for rank, remedy in enumerate(changes, 1):
-        lines += wrap(remedy.change, f"  {rank}. ", "     ") + [f"       {flag}" for flag in remedy.flags]
     return lines
 
 
-def _direction(diagnosis: Diagnosis, last: Finding) -> str:
-    """The usual mistake is to lower the fraction for anything that says "out of memory"."""
-    if pulls_both_ways(diagnosis):
+def _advice(diagnosis: Diagnosis) -> list[str]:
+    changes = remedies(diagnosis)
+    if not changes:
+        return []
+    introduction = f"{_fraction_warning(diagnosis)} Make one change at a time, then run doctor again:"
+    lines = ["", *wrap(introduction.strip())]
+    for number, remedy in enumerate(changes, 1):
+        lines += wrap(remedy.change, f"  {number}. ", "     ")
+        lines += [f"       {flag}" for flag in remedy.flags]
+    return lines
+
+
+def _fraction_warning(diagnosis: Diagnosis) -> str:
+    """The usual mistake is to lower the memory fraction for anything that says "out of memory"."""
+    last = diagnosis.findings[-1]
+    if diagnosis.needs_memory_on_both_sides:
         return "The pool is too small as well, so a lower memory fraction comes last."
-    if last.cause is Cause.WEIGHTS or last.before_pool:
+    if last.cause is Cause.WEIGHTS or last.before_kv_cache:
         return "No memory fraction will help."
-    if last.cause.kind == "kv_pool":
+    if last.cause.needs_larger_kv_cache:
         return "A lower memory fraction would make this worse."
-    if last.cause.kind in ("activations", "cuda_graphs"):
+    if last.cause.needs_memory_outside_kv_cache:
         return "A higher memory fraction would make this worse."
     return ""

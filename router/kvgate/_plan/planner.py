@@ -2,103 +2,139 @@
 
 import bisect
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from kvgate._plan.engines.rules import Deployment, Pool, Split
+from kvgate._plan.deployment import Deployment
+from kvgate._plan.engines.registry import rules_for
+from kvgate._plan.engines.rules import Capacity, EngineRules, MemorySplit
 from kvgate._plan.models.config import MissingKeyError
-from kvgate._plan.models.weights import weight_bytes
-from kvgate._plan.units import GIB, gib
+from kvgate._plan.models.weights import total_weight_bytes
+from kvgate._plan.units import GIB, format_gib
+
+#: Drivers and ECC settings change a GPU's usable memory by about this much.
+GPU_MEMORY_UNCERTAINTY_BYTES = GIB // 4
+#: Loaded weights differ from their estimate by up to this much.
+_WEIGHT_UNCERTAINTY_PERCENT = 5
 
 
 @dataclass(frozen=True)
 class Problem:
+    """Why a deployment does not fit. `kind` is part of the JSON report."""
+
     kind: Literal["weights", "cuda_graphs", "context"]
     message: str
 
 
+class TokenRange(NamedTuple):
+    low: int
+    high: int
+
+
 @dataclass(frozen=True)
 class Plan:
+    """What an engine would make of a deployment. Sizes are for one GPU."""
+
     deployment: Deployment
-    weights: int | None
-    split: Split | None
-    """None without a GPU."""
-    kv: int | None
-    """None when neither a GPU nor the KV memory was given; only the pool's `request_bytes` holds then."""
-    pool: Pool
+    weight_bytes: int | None
+    #: `None` if no GPU was named, or if the model's size is unknown.
+    split: MemorySplit | None
+    #: `None` if neither a GPU nor the KV memory was given. Of `capacity`, only `request_bytes` is then valid.
+    kv_bytes: int | None
+    capacity: Capacity
+
+    @property
+    def rules(self) -> EngineRules:
+        return rules_for(self.deployment)
 
     @property
     def is_exact(self) -> bool:
-        return self.deployment.kv is not None and self.pool.exact
+        return self.deployment.kv_bytes is not None and self.capacity.exact
 
     @property
     def problem(self) -> Problem | None:
-        split, rules = self.split, self.deployment.rules
+        split = self.split
         if split and (split.kv == 0 or split.slack + split.kv <= 0):
-            share = f" at {rules.fraction_flag} {rules.fraction:g}" if rules.fraction and not split.kv else ""
-            return Problem(
-                "weights",
-                f"{gib(split.weights)} of weights and the engine's overheads leave no room for a KV cache "
-                f"in {gib(split.total)}{share}.",
-            )
+            return self._no_room_for_kv_cache(split)
         if split and split.slack < 0:
-            left = max(0, split.total - split.weights - split.kv)
-            return Problem(
-                "cuda_graphs",
-                f"Weights and KV cache leave {gib(left)}, too little for CUDA graphs ({gib(split.graphs)}), "
-                f"activations ({gib(split.activations)}) and the runtime ({gib(split.runtime)}). "
-                "Expect to run out of memory in graph capture or the first full batch.",
-            )
-        if self.kv is not None and self.pool.concurrency < 1:
+            return _no_room_for_overheads(split)
+        if self.kv_bytes is not None and self.capacity.concurrency < 1:
             return Problem(
                 "context",
-                f"The KV cache of {gib(self.kv)} cannot hold one request of {self.deployment.context:,} "
-                f"tokens ({gib(self.pool.request_bytes)}). {rules.when_pool_is_short}.",
+                f"The KV cache of {format_gib(self.kv_bytes)} cannot hold one request of "
+                f"{self.deployment.context:,} tokens ({format_gib(self.capacity.request_bytes)}). "
+                f"{self.rules.when_context_does_not_fit}.",
             )
         return None
 
+    def _no_room_for_kv_cache(self, split: MemorySplit) -> Problem:
+        fraction = self.rules.memory_fraction
+        setting = (
+            f" at {self.deployment.engine.fraction_flag} {fraction:g}" if fraction and not split.kv else ""
+        )
+        return Problem(
+            "weights",
+            f"{format_gib(split.weights)} of weights and the engine's overheads leave no room for a KV cache "
+            f"in {format_gib(split.total)}{setting}.",
+        )
+
     def concurrency_at(self, context: int) -> float:
-        return self.deployment.rules.pool(self.kv or 0, context).concurrency
+        return self.rules.capacity(self.kv_bytes or 0, context).concurrency
 
     @property
     def longest_context(self) -> int:
-        """The longest single request that both the pool and the model allow."""
+        """The longest single request that both the KV cache and the model allow."""
         limit = max(self.deployment.context, self.deployment.model.context_limit or 0)
+        # Concurrency falls as the context grows, so a binary search counts the contexts that fit.
         return bisect.bisect(range(1, limit + 1), False, key=lambda context: self.concurrency_at(context) < 1)
 
     @property
-    def token_range(self) -> tuple[int, int] | None:
-        """Where the engine's own count should fall, when the pool's size is an estimate."""
+    def token_range(self) -> TokenRange | None:
+        """Where the engine's own token count should fall, if the size of the KV cache is an estimate."""
         deployment, split = self.deployment, self.split
-        if split is None or deployment.kv is not None:
+        if split is None or deployment.kv_bytes is not None:
             return None
-        doubt = split.doubt + GIB // 4 + (0 if deployment.weights else split.weights // 20)
-        low, high = (
-            deployment.rules.pool(max(0, split.kv + off), deployment.context) for off in (-doubt, doubt)
+        uncertainty = split.kv_uncertainty + GPU_MEMORY_UNCERTAINTY_BYTES
+        if not deployment.weight_bytes:
+            uncertainty += split.weights * _WEIGHT_UNCERTAINTY_PERCENT // 100
+        return TokenRange(
+            self.rules.capacity(max(0, split.kv - uncertainty), deployment.context).tokens,
+            self.rules.capacity(split.kv + uncertainty, deployment.context).tokens,
         )
-        return low.tokens, high.tokens
 
 
 def make_plan(deployment: Deployment) -> Plan:
-    weights = deployment.weights
-    if weights is None and (total := weight_bytes(deployment.model)):
-        weights = total // deployment.tp
+    weight_bytes = deployment.weight_bytes
+    if weight_bytes is None and (total := total_weight_bytes(deployment.model)):
+        weight_bytes = total // deployment.tp
     try:
-        split = _split(deployment, weights)
+        split = _split(deployment, weight_bytes)
     except MissingKeyError:
-        # With the pool's size given, its capacity does not depend on the rest of the GPU.
-        if deployment.kv is None:
+        # If the size of the KV cache is given, its capacity does not depend on the rest of the GPU.
+        if deployment.kv_bytes is None:
             raise
         split = None
-    kv = split.kv if split else deployment.kv
-    return Plan(deployment, weights, split, kv, deployment.rules.pool(kv or 0, deployment.context))
+    kv_bytes = split.kv if split else deployment.kv_bytes
+    capacity = rules_for(deployment).capacity(kv_bytes or 0, deployment.context)
+    return Plan(deployment, weight_bytes, split, kv_bytes, capacity)
 
 
-def _split(deployment: Deployment, weights: int | None) -> Split | None:
+def _split(deployment: Deployment, weight_bytes: int | None) -> MemorySplit | None:
     if deployment.gpu is None:
         return None
-    if weights is None:
+    if weight_bytes is None:
         raise MissingKeyError(
             "no weight files were found, and config.json does not tell their size. Give --weights-gib."
         )
-    split = deployment.rules.split(deployment.gpu, weights)
-    return split if deployment.kv is None else replace(split, kv=deployment.kv)
+    split = rules_for(deployment).split(deployment.gpu, weight_bytes)
+    return split if deployment.kv_bytes is None else replace(split, kv=deployment.kv_bytes)
+
+
+def _no_room_for_overheads(split: MemorySplit) -> Problem:
+    left = max(0, split.total - split.weights - split.kv)
+    return Problem(
+        "cuda_graphs",
+        f"Weights and KV cache leave {format_gib(left)}, too little for CUDA graphs "
+        f"({format_gib(split.graphs)}), activations ({format_gib(split.activations)}) and the runtime "
+        f"({format_gib(split.runtime)}). "
+        "Expect to run out of memory in graph capture or the first full batch.",
+    )

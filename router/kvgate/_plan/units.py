@@ -1,4 +1,4 @@
-"""Sizes are whole bytes everywhere, and GiB only at the edges."""
+"""Units of memory. Sizes are whole bytes throughout, and become GiB only in flags and reports."""
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -8,5 +8,5 @@ def ceil_div(amount: int, unit: int) -> int:
     return -(-amount // unit)
 
 
-def gib(size: float) -> str:
-    return f"{size / GIB:,.2f} GiB"
+def format_gib(size_bytes: float) -> str:
+    return f"{size_bytes / GIB:,.2f} GiB"

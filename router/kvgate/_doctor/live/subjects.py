@@ -1,51 +1,61 @@
-"""What load can be sent to and watched: an engine, or the engines behind a gateway."""
+"""What doctor can send load to and watch: one replica, or the replicas behind a gateway."""
 
 import asyncio
-import contextlib
-import dataclasses
 from abc import ABC, abstractmethod
 from typing import Any
 
 import httpx
 
-from kvgate._doctor.setup import Setup, printable
+from kvgate._doctor.engines.registry import learn_settings, traits_of
+from kvgate._doctor.printable import printable
+from kvgate._doctor.setup import Setup
 from kvgate._engines.client import Client, UnexpectedReply
 from kvgate._engines.detection import detect, list_models
-from kvgate._engines.facts import Facts
+from kvgate._engines.facts import UNKNOWN_ENGINE, Facts
 from kvgate._engines.interface import EngineApi
 from kvgate._engines.load import Load
 from kvgate._engines.parsing import as_count, as_objects
 from kvgate._support.errors import UserError
 
-#: An engine in a long prefill answers slowly.
+#: The time allowed for any request but the load itself. An engine in a long prefill answers slowly.
 ANSWER_SECONDS = 10.0
-NO_ANSWER = (httpx.HTTPError, TimeoutError, UnexpectedReply)
+#: The time allowed for all the requests that find out what a replica is.
+_DETECTION_SECONDS = 3 * ANSWER_SECONDS
+NO_USABLE_ANSWER = (httpx.HTTPError, TimeoutError, UnexpectedReply)
+
+#: One entry of a gateway's `/admin/backends`.
+BackendRow = dict[str, Any]
 
 
-class Target(ABC):
-    #: Seconds by which its counters may trail the engine.
-    lag = 0.0
+class Subject(ABC):
+    """The thing that one examination tests."""
 
-    def __init__(self, name: str, http: httpx.AsyncClient, model: str, facts: Facts, setup: Setup) -> None:
-        self.name = name
+    #: How long its counters may trail the engine's.
+    counter_lag_seconds = 0.0
+
+    def __init__(self, url: str, http: httpx.AsyncClient, model: str, facts: Facts, setup: Setup) -> None:
+        self.url = url
         self.http = http
         self.model = model
         self.facts = facts
         self.setup = setup
+        #: What the reader of its diagnosis should know about how it was reached.
         self.notes: list[str] = []
         self._client = Client(http)
 
-    async def load(self) -> Load:
+    async def read_load(self) -> Load:
+        """If it does not answer, every field is `None`."""
         try:
             async with asyncio.timeout(ANSWER_SECONDS):
-                return await self._load()
-        except NO_ANSWER:
+                return await self._read_load()
+        except NO_USABLE_ANSWER:
             return Load()
 
     async def has_died(self) -> bool:
+        """A slow answer is not death. A broken connection or a 5xx is."""
         try:
             async with asyncio.timeout(ANSWER_SECONDS):
-                return await self._has_died()
+                return not await self._is_healthy()
         except (httpx.TimeoutException, TimeoutError):
             return False
         except httpx.HTTPError:
@@ -54,111 +64,97 @@ class Target(ABC):
             return error.status >= 500
 
     @abstractmethod
-    async def _load(self) -> Load: ...
+    async def _read_load(self) -> Load: ...
 
     @abstractmethod
-    async def _has_died(self) -> bool: ...
+    async def _is_healthy(self) -> bool: ...
 
 
-class Engine(Target):
-    engine_api: EngineApi | None = None
+class DirectReplica(Subject):
+    """A replica that doctor talks to itself."""
+
+    _api: EngineApi | None = None
 
     @classmethod
-    async def at(cls, url: str, http: httpx.AsyncClient) -> "Engine":
-        """Raises one of `NO_ANSWER` if there is none."""
+    async def connect(cls, url: str, http: httpx.AsyncClient) -> "DirectReplica":
+        """Raises one of `NO_USABLE_ANSWER` if no engine is at `url`."""
         client = Client(http)
-        async with asyncio.timeout(3 * ANSWER_SECONDS):
-            cards = await list_models(client)
-            if not cards:
+        async with asyncio.timeout(_DETECTION_SECONDS):
+            model_cards = await list_models(client)
+            if not model_cards:
                 raise UserError(f"{url} lists no model at /v1/models.")
-            engine_api, facts = await detect(client, cards)
-            setup = Setup(facts.engine, model=printable(cards[0]["id"]), kv_tokens=facts.kv_tokens)
-            await _learn_settings(client, setup)
-        setup.context = as_count(cards[0].get("max_model_len")) or setup.context or facts.context
+            base_model = model_cards[0]
+            api, facts = await detect(client, model_cards)
+            setup = Setup(facts.engine, model=printable(base_model["id"]), kv_tokens=facts.kv_tokens)
+            if fetch_settings := traits_of(facts.engine).fetch_settings:
+                for values in await fetch_settings(client):
+                    learn_settings(setup, values)
+        setup.context = as_count(base_model.get("max_model_len")) or setup.context or facts.context
         setup.max_running = facts.max_running or setup.max_running
-        engine = cls(url, http, cards[0]["id"], facts, setup)
-        engine.engine_api = engine_api
+        replica = cls(url, http, base_model["id"], facts, setup)
+        replica._api = api
         if len(facts.ranks) > 1:
-            # Each rank has its own pool, and load that is spread over them would test none.
+            # Each rank has its own KV cache, and load that is spread over them all would fill none.
             http.headers["x-data-parallel-rank"] = str(facts.ranks[0])
-            engine.notes.append(
+            replica.notes.append(
                 f"Only the first of its {len(facts.ranks)} data-parallel ranks took the load."
             )
-        return engine
+        return replica
 
-    async def _load(self) -> Load:
-        if self.engine_api is None:
+    async def _read_load(self) -> Load:
+        if self._api is None:
             return Load()
-        return (await self.engine_api.read(self._client)).loads.get(self.facts.ranks[0], Load())
+        return (await self._api.read(self._client)).loads.get(self.facts.ranks[0], Load())
 
-    async def _has_died(self) -> bool:
+    async def _is_healthy(self) -> bool:
         await self._client.fetch(self.facts.probe_path)
-        return False
+        return True
 
 
-async def _learn_settings(client: Client, setup: Setup) -> None:
-    async def document(path: str) -> dict[str, Any]:
-        try:
-            return await client.json(path)
-        except UnexpectedReply:
-            return {}
+class ReplicasBehindGateway(Subject):
+    """The replicas of one model, known only by what a gateway says of them, and tested as one."""
 
-    if setup.engine == "sglang":
-        info = await document("/server_info") or await document("/get_server_info")
-        setup.learn(info)
-        graphs = _section(_section(info, "cuda_graph_config"), "decode")
-        setup.graph_batch = as_count(graphs.get("max_bs")) or setup.graph_batch
-        setup.cuda_graphs = False if graphs.get("backend") == "disabled" else setup.cuda_graphs
-    elif setup.engine == "vllm":
-        setup.learn(await document("/version"))
-        with contextlib.suppress(UnexpectedReply):
-            for sample in await client.metrics("vllm:cache_config_info"):
-                setup.learn(sample.labels)
-        # It has this route only in its development mode.
-        config = _section(await document("/server_info?config_format=json"), "vllm_config")
-        for name in ("model_config", "scheduler_config", "parallel_config"):
-            setup.learn(_section(config, name))
+    # A gateway scrapes its replicas once a second.
+    counter_lag_seconds = 1.5
 
-
-def _section(document: dict[str, Any], name: str) -> dict[str, Any]:
-    section = document.get(name)
-    return section if isinstance(section, dict) else {}
-
-
-class ThroughGateway(Target):
-    """Replicas of one model, known only by what the gateway says of them."""
-
-    # The gateway asks its replicas once a second.
-    lag = 1.5
-
-    def __init__(self, url: str, http: httpx.AsyncClient, model: str, rows: list[dict[str, Any]]) -> None:
+    def __init__(self, url: str, http: httpx.AsyncClient, model: str, rows: list[BackendRow]) -> None:
         contexts = [as_count(row.get("context_tokens")) for row in rows]
-        pools = [as_count(row.get("kv_capacity_tokens")) or 0 for row in rows]
-        context = min(filter(None, contexts), default=None)
+        capacities = [as_count(row.get("kv_capacity_tokens")) or 0 for row in rows]
         engines = {printable(str(row.get("engine"))) for row in rows}
         setup = Setup(
-            engines.pop() if len(engines) == 1 else "unknown", model=printable(model), context=context
+            engines.pop() if len(engines) == 1 else UNKNOWN_ENGINE,
+            model=printable(model),
+            kv_tokens=sum(capacities) if all(capacities) else None,
+            context=min(filter(None, contexts), default=None),
         )
-        setup.kv_tokens = sum(pools) if all(pools) else None
-        longest = min(filter(None, [context, *pools]), default=None)
-        super().__init__(url, http, model, Facts(kv_tokens=setup.kv_tokens, context=longest), setup)
-        self._names = [row.get("name") for row in rows]
+        # The gateway may choose any backend, so a request must fit in the smallest.
+        request_limit = min(filter(None, [setup.context, *capacities]), default=None)
+        super().__init__(url, http, model, Facts(kv_tokens=setup.kv_tokens, context=request_limit), setup)
+        self._backend_names = [row.get("name") for row in rows]
 
-    async def _rows(self) -> list[dict[str, Any]]:
-        rows = as_objects((await self._client.json("/admin/backends")).get("backends"))
-        return [row for row in rows if row.get("name") in self._names]
+    async def _own_rows(self) -> list[BackendRow]:
+        return [row for row in await fetch_backends(self._client) if row.get("name") in self._backend_names]
 
-    async def _load(self) -> Load:
-        rows = await self._rows()
+    async def _read_load(self) -> Load:
+        rows = await self._own_rows()
 
-        def total(name: str) -> int | None:
-            counts = [count for row in rows if (count := as_count(row.get(f"engine_{name}"), 0)) is not None]
+        def total(key: str) -> int | None:
+            counts = [count for row in rows if (count := as_count(row.get(key), minimum=0)) is not None]
             return sum(counts) if counts else None
 
         usages = [usage for row in rows if isinstance(usage := row.get("engine_kv_usage"), int | float)]
-        load = Load(total("running_requests"), total("waiting_requests"), max(usages, default=None))
-        counters = {name: total(name) for name in ("preemptions", "prompt_tokens", "cached_tokens")}
-        return dataclasses.replace(load, **counters)
+        return Load(
+            running=total("engine_running_requests"),
+            waiting=total("engine_waiting_requests"),
+            kv_usage=max(usages, default=None),
+            preemptions=total("engine_preemptions"),
+            prompt_tokens=total("engine_prompt_tokens"),
+            cached_tokens=total("engine_cached_tokens"),
+        )
 
-    async def _has_died(self) -> bool:
-        return not all(row.get("healthy") for row in await self._rows())
+    async def _is_healthy(self) -> bool:
+        return all(row.get("healthy") for row in await self._own_rows())
+
+
+async def fetch_backends(gateway: Client) -> list[BackendRow]:
+    return as_objects((await gateway.json("/admin/backends")).get("backends"))

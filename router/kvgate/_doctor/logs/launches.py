@@ -1,206 +1,287 @@
-"""Reads a log into what each launch of the engine did."""
+"""Reads a log into a record of what each launch of the engine did. `diagnosis.py` judges that record."""
 
 import re
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
+from kvgate._doctor.common_patterns import ALL_PATTERNS, TRACEBACK_FRAME
+from kvgate._doctor.engines.registry import ENGINES, learn_settings
 from kvgate._doctor.findings import Cause
-from kvgate._doctor.logs import signatures
+from kvgate._doctor.log_patterns import LogPatterns, Place, Step
 from kvgate._doctor.logs.scanner import Hit, Scanner
-from kvgate._doctor.logs.signatures import Place, Step
 from kvgate._doctor.setup import Setup
-from kvgate._plan.engines.sglang import Sglang
 
+#: A container that crashes in a loop may have logged thousands of launches. Only the last few are kept.
+_MAX_LAUNCHES = 8
+#: How much of a line is searched: for its log level, and before and after the name of an exception.
+_PREFIX_CHARS = 300
+_EXCEPTION_NAME_CHARS = 40
+_EXCEPTION_MESSAGE_CHARS = 400
+#: How much of the text before a message is searched for the start of a string literal.
+_SOURCE_LINE_CHARS = 80
+#: Each GPU logs its own value of these figures, and the one with the least memory limits them all.
+_FIGURES_OF_SMALLEST_GPU = ("kv_tokens", "kv_gib", "free_after_weights_gib", "max_concurrency")
+#: `name=value` or `'name': value`, also with the quotes escaped as in a JSON log.
 _SETTING = re.compile(r"""(?<![\w.])(\w+)\\?['"]?(?:=|: )\\?['"]?([^\s,'"\\(){}]+)""")
-_VERSION = re.compile(r"LLM engine \(v?([\w.+-]+)\)|server version ([\w.+-]+)")
-#: A logged request holds whatever a user typed, error messages included.
-_ECHO = re.compile(
-    r"Received request|[Rr]equest \S+ details|Generated response|(?:Receive|Finish)[\w ]*: obj="
-)
-#: Exceptions that only pass on the news of another.
-_ECHOED_ERROR = re.compile(
-    r"root cause|EngineDeadError|failed to start|initialization failed|CancelledError|EOFError|cancelled|"
-    r"Connection (?:closed|reset)|BrokenPipe|Executor failed"
-)
-_SMALLEST_WINS = ("kv_tokens", "kv_gib", "free_after_gib", "max_concurrency")
+
+
+def _any_of(kind: Callable[[LogPatterns], Iterable[str]]) -> re.Pattern[str]:
+    return re.compile("|".join(pattern for patterns in ALL_PATTERNS for pattern in kind(patterns)))
+
+
+_VERSION = _any_of(lambda patterns: patterns.versions)
+_RUNNING_REQUESTS = _any_of(lambda patterns: patterns.running_requests)
+_QUOTED_REQUEST = _any_of(lambda patterns: patterns.quoted_requests)
+_WARNING = _any_of(lambda patterns: patterns.warnings)
+_SECONDARY_ERROR = _any_of(lambda patterns: patterns.secondary_errors)
+_PLACE_OF_FUNCTION = {
+    function: place
+    for patterns in ALL_PATTERNS
+    for place, functions in patterns.functions.items()
+    for function in functions.split()
+}
+
+
+class Failure(NamedTuple):
+    cause: Cause
+    hit: Hit
 
 
 @dataclass
-class Run:
-    """One launch."""
+class Launch:
+    """What one launch logged. Each `note_` method takes in one kind of message, in the order of the log."""
 
     setup: Setup = field(default_factory=Setup)
-    engines: set[str] = field(default_factory=set)
+    #: The engines whose marks were seen.
+    marked_engines: set[str] = field(default_factory=set)
+    #: By the names of the groups in `LogPatterns.figures`.
     figures: dict[str, float] = field(default_factory=dict)
-    #: Whether it listed the settings that differ from their defaults.
-    listed_changes: bool = False
+    #: Whether it listed all the settings that differ from their defaults, so that the rest are known too.
+    unlisted_settings_are_defaults: bool = False
+
     step: Step | None = None
-    has_pool: bool = False
+    has_kv_cache: bool = False
+    #: The places in the tracebacks since the last step.
     places: set[Place] = field(default_factory=set)
+
     #: The first failure that concerns memory.
-    failure: tuple[Cause, Hit] | None = None
-    #: The first exception since the last sign of life, and the first since the engine said that it died.
+    failure: Failure | None = None
+    #: The first exception since the last step.
     error: Hit | None = None
-    last_words: Hit | None = None
+    #: The first message that the engine has died, and the first exception after it.
     death: Hit | None = None
+    death_was_seen_from_outside: bool = False
+    error_after_death: Hit | None = None
     kill: Hit | None = None
     was_stopped: bool = False
-    preemption: Hit | None = None
+
+    first_preemption: Hit | None = None
     preemptions: int = 0
-    saturation: Hit | None = None
+    last_saturation: Hit | None = None
     saturations: int = 0
-    cache_reports: int = 0
-    hit_shares: float = 0
+    prefix_cache_reports: int = 0
+    #: The sum of the hit rates in those reports.
+    hit_rate_sum: float = 0
 
     @property
     def has_ended(self) -> bool:
         return bool(self.failure or self.death or self.kill or self.was_stopped)
 
-    def note_engine(self, _: Hit, engine: str) -> None:
-        self.engines.add(engine)
+    @property
+    def running_when_saturated(self) -> int | None:
+        """How many requests were running when the KV cache was last reported full."""
+        if self.last_saturation is None:
+            return None
+        running = _only_group(_RUNNING_REQUESTS, self.last_saturation.before + self.last_saturation.rest)
+        return None if running is None else int(running)
 
-    def note_step(self, hit: Hit, step: Step) -> None:
+    def note_engine(self, _: Hit, engine: str) -> None:
+        self.marked_engines.add(engine)
+
+    def note_step(self, _: Hit, step: Step) -> None:
         was_starting = self.step not in (None, Step.READY) and Place.SERVING not in self.places
         if step is Step.READY and was_starting and not self.death:
-            # It has started, so whatever failed on the way was retried or not needed.
+            # The engine has started, so whatever failed on the way was retried or was not needed.
             self.failure = self.kill = None
-        # Other ranks carry on for a while after one has failed.
+        # After one parallel rank has failed, the others log their progress for a while. That must not count.
         if not self.has_ended:
             self.step = Step.READY if self.step is Step.READY else step
-            self.has_pool |= step is Step.POOLED
+            self.has_kv_cache |= step is Step.KV_CACHE_ALLOCATED
             self.error = None
             self.places.clear()
 
     def note_settings(self, hit: Hit) -> None:
-        line = hit.tail
-        # The first of each name is the engine's own; later ones belong to a draft model or the like.
-        values = dict(reversed(_SETTING.findall(line)))
+        # The first value of each name is the engine's own. Later ones belong to a draft model or the like.
+        values = dict(reversed(_SETTING.findall(hit.rest)))
+        # In such a line, a setting of this name is some component's version and not the engine's.
         values.pop("version", None)
-        self.setup.learn(values)
-        self.listed_changes |= line.startswith("non-default")
-        self.note_flags(hit)
+        learn_settings(self.setup, values)
+        self.note_release_hints(hit)
         self.note_version(hit)
 
-    def note_version(self, hit: Hit) -> None:
-        if version := _VERSION.search(hit.tail):
-            self.setup.version = version[1] or version[2]
+    def note_defaults_omitted(self, _: Hit) -> None:
+        self.unlisted_settings_are_defaults = True
 
-    def note_flags(self, hit: Hit) -> None:
-        if re.search(r"cuda.graph.max.bs.decode", hit.tail):
-            self.setup.flags_like = Sglang.newest
-        elif re.search(r"cuda.graph.max.bs\b", hit.tail):
-            self.setup.flags_like = self.setup.flags_like or Sglang.oldest
+    def note_version(self, hit: Hit) -> None:
+        self.setup.version = _only_group(_VERSION, hit.rest) or self.setup.version
+
+    def note_release_hints(self, hit: Hit) -> None:
+        for patterns in ALL_PATTERNS:
+            for pattern, release in patterns.release_hints.items():
+                if re.search(pattern, hit.rest):
+                    known = self.setup.release_with_same_flags
+                    self.setup.release_with_same_flags = max(release, known or release)
 
     def note_figures(self, hit: Hit) -> None:
         for name, text in hit.match.groupdict().items():
             value = float(text.replace(",", ""))
-            if name in _SMALLEST_WINS:
-                value = min(value, self.figures.get(name, value))
-            # A draft model's loading comes second, with the main model's weights already in place.
-            if name != "free_before_gib" or name not in self.figures:
+            if name in _FIGURES_OF_SMALLEST_GPU:
+                self.figures[name] = min(value, self.figures.get(name, value))
+            elif name == "free_before_weights_gib":
+                # A later value is from before a draft model, with the main model's weights already in place.
+                self.figures.setdefault(name, value)
+            else:
                 self.figures[name] = value
 
     def note_frame(self, hit: Hit) -> None:
-        if place := signatures.PLACES.get(hit.match[1]):
+        if place := _PLACE_OF_FUNCTION.get(hit.match[1]):
             self.note_place(hit, place)
 
     def note_place(self, _: Hit, place: Place) -> None:
-        # A chained exception's outer frames come after its message. But so does the next step's failure.
+        # Frames after a failure's message still count, since a chained exception prints its outer frames
+        # there. Frames of decoding do not: they come from the next step, which fails in turn.
         if not (self.failure and place is Place.DECODE):
             self.places.add(place)
 
     def note_failure(self, hit: Hit, cause: Cause) -> None:
-        # A traceback may quote the source line that raises, just before the message with the figures.
-        if self.failure is None or (self.failure[0] is cause and _is_source(self.failure[1])):
-            head = hit.head
-            if not _ECHO.search(head) and not (cause is not Cause.POOL_FULL and _is_warning(head)):
-                self.failure = cause, hit
+        # A traceback may quote the source line that raises, just before the real message with the figures.
+        if self.failure and not (self.failure.cause is cause and _is_source_code(self.failure.hit)):
+            return
+        # A warning is about a failure that the engine got over. But a full KV cache is trouble even then.
+        is_harmless = cause is not Cause.KV_CACHE_FULL and _is_warning(hit)
+        if not is_harmless and not _is_in_quoted_request(hit):
+            self.failure = Failure(cause, hit)
 
     def note_exception(self, hit: Hit) -> None:
-        if self.was_stopped or self.last_words or (self.error and not self.death):
+        if self.was_stopped or self.error_after_death or (self.error and not self.death):
             return
-        head = hit.head
-        if _ECHO.search(head) or _is_warning(head) or _ECHOED_ERROR.search(head[-40:] + hit.tail[:400]):
+        if _is_in_quoted_request(hit) or _is_warning(hit) or _is_secondary_error(hit):
             return
         if self.death:
-            self.last_words = hit
+            self.error_after_death = hit
         else:
             self.error = hit
 
-    def note_death(self, hit: Hit) -> None:
-        if self.death is None and not self.was_stopped and not _ECHO.search(hit.head):
-            self.death = hit
+    def note_death(self, hit: Hit, seen_from_outside: bool) -> None:
+        if self.death is None and not self.was_stopped and not _is_in_quoted_request(hit):
+            self.death, self.death_was_seen_from_outside = hit, seen_from_outside
 
     def note_kill(self, hit: Hit) -> None:
-        if self.kill is None and not self.was_stopped and not _ECHO.search(hit.head):
+        if self.kill is None and not self.was_stopped and not _is_in_quoted_request(hit):
             self.kill = hit
 
     def note_stop(self, hit: Hit) -> None:
-        self.was_stopped |= not self.has_ended and not _ECHO.search(hit.head)
+        if not self.has_ended and not _is_in_quoted_request(hit):
+            self.was_stopped = True
 
     def note_preemption(self, hit: Hit) -> None:
-        if not _ECHO.search(hit.head):
-            self.preemption = self.preemption or hit
+        if not _is_in_quoted_request(hit):
+            self.first_preemption = self.first_preemption or hit
             self.preemptions += 1
 
     def note_saturation(self, hit: Hit) -> None:
-        self.saturation = hit
+        self.last_saturation = hit
         self.saturations += 1
 
-    def note_cache_use(self, hit: Hit) -> None:
+    def note_prefix_cache_report(self, hit: Hit) -> None:
         groups = hit.match.groupdict()
-        self.cache_reports += 1
+        self.prefix_cache_reports += 1
         if "percent" in groups:
-            self.hit_shares += float(groups["percent"]) / 100
+            self.hit_rate_sum += float(groups["percent"]) / 100
         else:
-            self.hit_shares += int(groups["cached"]) / max(1, int(groups["cached"]) + int(groups["new"]))
+            cached, new = int(groups["cached"]), int(groups["new"])
+            self.hit_rate_sum += cached / max(1, cached + new)
 
 
-def _is_warning(head: str) -> bool:
-    """By vLLM's own prefix. A wrapper may call all that the engine writes to standard error a warning."""
-    return bool(re.search(r"\b(?:WARNING|DEBUG) \d\d-\d\d ", head[:300]))
+def _only_group(alternatives: re.Pattern[str], text: str) -> str | None:
+    """The text of the one group in whichever alternative matches first."""
+    found = alternatives.search(text)
+    return next(filter(None, found.groups())) if found else None
 
 
-def _is_source(hit: Hit) -> bool:
-    return bool(re.search(r"""(?:raise \w+\(|\s)f?\\?["']$""", hit.head[-80:]))
+def _is_in_quoted_request(hit: Hit) -> bool:
+    return bool(_QUOTED_REQUEST.search(hit.before))
 
 
-_Note = Callable[[Run, Hit], None]
+def _is_warning(hit: Hit) -> bool:
+    return bool(_WARNING.search(hit.before[:_PREFIX_CHARS]))
+
+
+def _is_secondary_error(hit: Hit) -> bool:
+    exception = hit.before[-_EXCEPTION_NAME_CHARS:] + hit.rest[:_EXCEPTION_MESSAGE_CHARS]
+    return bool(_SECONDARY_ERROR.search(exception))
+
+
+def _is_source_code(hit: Hit) -> bool:
+    """Whether the message is the start of a Python string literal."""
+    return bool(re.search(r"""(?:raise \w+\(|\s)f?\\?["']$""", hit.before[-_SOURCE_LINE_CHARS:]))
+
+
+_Note = Callable[[Launch, Hit], None]
 
 
 def _rules() -> Iterator[tuple[str, _Note | None]]:
-    """None marks a launch."""
-    yield from ((pattern, None) for pattern in signatures.LAUNCHES)
-    groups: list[tuple[tuple[str, ...], _Note]] = [
-        (signatures.LAUNCHES + signatures.SETTINGS, Run.note_settings),
-        ((r"server version \d", r"Dumping input data"), Run.note_version),
-        ((r"set --cuda-graph-max-bs",), Run.note_flags),
-        (signatures.FIGURES, Run.note_figures),
-        ((signatures.FRAME,), Run.note_frame),
-        (signatures.PREEMPTIONS + signatures.ABORTS, Run.note_preemption),
-        (signatures.SATURATIONS, Run.note_saturation),
-        (signatures.CACHE_USE, Run.note_cache_use),
-        (signatures.EXCEPTIONS, Run.note_exception),
-        (signatures.DEATHS, Run.note_death),
-        (signatures.STOPS, Run.note_stop),
-        (signatures.KILLS, Run.note_kill),
+    """Each pattern, with the method that takes in its matches. `None` marks where a launch may begin.
+
+    Matches that start at the same character are handled in this order, so a new launch gets its own settings.
+    """
+    for patterns in ALL_PATTERNS:
+        yield from ((pattern, None) for pattern in patterns.launches)
+    yield TRACEBACK_FRAME, Launch.note_frame
+    for engine in ENGINES:
+        yield from ((mark, partial(Launch.note_engine, engine=engine.name)) for mark in engine.log.marks)
+    for patterns in ALL_PATTERNS:
+        yield from _rules_of(patterns)
+
+
+def _rules_of(patterns: LogPatterns) -> Iterator[tuple[str, _Note]]:
+    kinds: list[tuple[tuple[str, ...], _Note]] = [
+        (patterns.launches + patterns.settings, Launch.note_settings),
+        (patterns.launches_omitting_defaults, Launch.note_defaults_omitted),
+        (patterns.version_lines, Launch.note_version),
+        (patterns.release_hint_lines, Launch.note_release_hints),
+        (patterns.figures, Launch.note_figures),
+        (patterns.preemptions + patterns.aborts, Launch.note_preemption),
+        (patterns.saturations, Launch.note_saturation),
+        (patterns.prefix_cache_reports, Launch.note_prefix_cache_report),
+        (patterns.exceptions, Launch.note_exception),
+        (patterns.deaths, partial(Launch.note_death, seen_from_outside=False)),
+        (patterns.deaths_seen_from_outside, partial(Launch.note_death, seen_from_outside=True)),
+        (patterns.stops, Launch.note_stop),
+        (patterns.kills, Launch.note_kill),
     ]
-    groups += [(marks, partial(Run.note_engine, engine=name)) for name, marks in signatures.ENGINES.items()]
-    yield from ((pattern, note) for patterns, note in groups for pattern in patterns)
-    yield from ((text, partial(Run.note_step, step=step)) for text, step in signatures.STEPS.items())
-    yield from ((text, partial(Run.note_place, place=at)) for text, at in signatures.PLACE_MESSAGES.items())
-    yield from ((text, partial(Run.note_failure, cause=cause)) for text, cause in signatures.FAILURES.items())
+    for kind, note in kinds:
+        for pattern in kind:
+            yield pattern, note
+    for pattern, step in patterns.steps.items():
+        yield pattern, partial(Launch.note_step, step=step)
+    for pattern, place in patterns.place_messages.items():
+        yield pattern, partial(Launch.note_place, place=place)
+    for pattern, cause in patterns.failures.items():
+        yield pattern, partial(Launch.note_failure, cause=cause)
 
 
-def read_runs(path: str) -> list[Run]:
-    """The log's last launches. A container that crashes in a loop may have logged thousands."""
-    runs = deque([Run()], maxlen=8)
+def read_launches(path: str) -> list[Launch]:
+    """The last launches in a log, oldest first. There is always at least one."""
+    launches = deque([Launch()], maxlen=_MAX_LAUNCHES)
     for note, hit in Scanner(_rules()).scan(path):
-        run = runs[-1]
+        launch = launches[-1]
         if note is not None:
-            note(run, hit)
-        elif run.has_ended or run.step is Step.READY:
-            runs.append(Run())
-    return list(runs)
+            note(launch, hit)
+        elif launch.has_ended or launch.step is Step.READY:
+            # One launch lists its settings several times, so a list starts another only once it is over.
+            launches.append(Launch())
+    return list(launches)

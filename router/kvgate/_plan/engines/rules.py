@@ -1,95 +1,60 @@
-"""What a deployment is, and what each engine's rules must say about it."""
+"""The questions that each engine's rules must answer about a deployment."""
 
-import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
+from kvgate._engines.command_line import CommandLine
+from kvgate._plan.deployment import Deployment
 from kvgate._plan.gpus import Gpu
-from kvgate._plan.models.model import Model
 from kvgate._plan.units import GIB
 
-Version = tuple[int, int, int]
-
-
-def parse_version(text: str) -> Version | None:
-    parts = re.fullmatch(r"v?(\d{1,9})\.(\d{1,9})(?:\.(\d{1,9}))?([.+a-z-].*)?", text)
-    return None if parts is None else (int(parts[1]), int(parts[2]), int(parts[3] or 0))
+_DEFAULT_MARGIN_BYTES = GIB // 2
 
 
 @dataclass(frozen=True)
-class Deployment:
-    """None leaves a value to the engine's default or to an estimate. Sizes are bytes on one GPU."""
-
-    model: Model
-    engine: type["Engine"]
-    version: Version
-    gpu: Gpu | None
-    tp: int
-    kv_dtype: str
-    context: int
-    batch_tokens: int | None = None
-    fraction: float | None = None
-    weights: int | None = None
-    graphs: int | None = None
-    kv: int | None = None
-    prefix_caching: bool = True
-    graph_batch: int | None = None
-    """The most sequences in a captured batch."""
-
-    @property
-    def element(self) -> int:
-        return 1 if self.kv_dtype.startswith("fp8") else 2
-
-    @property
-    def rules(self) -> "Engine":
-        return self.engine(self)
-
-
-@dataclass(frozen=True)
-class Split:
-    """One GPU's memory."""
+class MemorySplit:
+    """How one GPU's memory is divided, in bytes."""
 
     total: int
     weights: int
     activations: int
     graphs: int
+    #: The CUDA context, and the buffers of libraries such as cuBLAS and NCCL.
     runtime: int
     kv: int
-    doubt: int
-    """How far off `kv` may be when it is estimated."""
+    #: How far off `kv` may be, either way, because the overheads are estimates.
+    kv_uncertainty: int
 
     @property
     def slack(self) -> int:
+        """What is left over. It is negative if the parts do not fit."""
         return self.total - self.weights - self.activations - self.graphs - self.runtime - self.kv
 
 
 @dataclass(frozen=True)
-class Pool:
+class Capacity:
+    """What a KV cache of some size can take, at some context length."""
+
+    #: The token count that this version of the engine logs.
     tokens: int
-    """The count that this version of the engine logs."""
+    #: How many requests of the full context fit at once.
     concurrency: float
+    #: What one such request takes on one GPU, padding included.
     request_bytes: int
-    """What a request of the full context holds on one GPU, padding included."""
+    #: How the engine divides the cache, in words for the report.
     layout: str = ""
+    #: Whether these figures follow from the cache's size alone. If not, they also depend on something that
+    #: a plan cannot know, such as which kernel the engine picks.
     exact: bool = True
-    """Whether the figures follow from the pool's size alone, and not from the kernels picked too."""
 
 
-class Engine(ABC):
+class EngineRules(ABC):
     """One engine's rules, applied to one deployment."""
 
-    name: ClassVar[str]
-    oldest: ClassVar[Version]
-    newest: ClassVar[Version]
-    """The range of releases that the rules describe."""
-    fraction_flag: ClassVar[str]
-    context_flag: ClassVar[str]
-    tp_flag: ClassVar[str]
-    chunk_flag: ClassVar[str]
-    running_flag: ClassVar[str]
-    no_prefix_cache_flag: ClassVar[str]
-    when_pool_is_short: ClassVar[str]
+    command_line: ClassVar[CommandLine]
+    #: What the engine does if its KV cache is too small for one request of the full context.
+    when_context_does_not_fit: ClassVar[str]
 
     def __init__(self, deployment: Deployment) -> None:
         self.deployment = deployment
@@ -99,62 +64,57 @@ class Engine(ABC):
     @property
     @abstractmethod
     def batch_tokens(self) -> int:
-        """The most tokens in one step."""
+        """The most tokens in one step: the deployment's setting, or else the engine's default."""
 
     @property
     @abstractmethod
     def graph_batch(self) -> int:
-        """The most sequences in a captured batch."""
+        """The most sequences in a batch for which a CUDA graph is captured."""
 
     @property
     @abstractmethod
-    def fraction(self) -> float | None:
-        """The memory fraction in force, if one is."""
+    def memory_fraction(self) -> float | None:
+        """The memory fraction in force, or `None` if something else sizes the KV cache."""
 
     @abstractmethod
-    def graphs(self) -> int:
-        """The estimated size of the CUDA graphs."""
+    def estimate_graph_bytes(self) -> int:
+        """The memory of the CUDA graphs on one GPU."""
 
     @abstractmethod
-    def split(self, gpu: Gpu, weights: int) -> Split:
+    def split(self, gpu: Gpu, weight_bytes: int) -> MemorySplit:
         """How the engine would divide `gpu` by its memory fraction."""
 
     @abstractmethod
-    def pool(self, kv: int, context: int) -> Pool:
-        """What `kv` bytes hold."""
-
-    @staticmethod
-    @abstractmethod
-    def graph_batch_flag(version: Version, size: int) -> str: ...
-
-    @staticmethod
-    @abstractmethod
-    def no_graphs_flag(version: Version) -> str: ...
-
-    @staticmethod
-    @abstractmethod
-    def kv_dtype_flag(dtype: str) -> str: ...
+    def capacity(self, kv_bytes: int, context: int) -> Capacity:
+        """What a KV cache of `kv_bytes` on each GPU can take."""
 
     @abstractmethod
-    def launch(self, split: Split | None) -> list[str]:
-        """The command that starts this deployment, each flag in one piece with its value."""
+    def launch_command(self, split: MemorySplit | None) -> list[str]:
+        """The command that starts this deployment. Each item is a flag together with its value."""
 
-    def margin(self, split: Split) -> int:
-        """The slack to leave when recommending a fraction, since the overheads are estimates."""
-        return GIB // 2
+    def margin_bytes(self, split: MemorySplit) -> int:
+        """The slack to leave when recommending a memory fraction, since the overheads are estimates."""
+        return _DEFAULT_MARGIN_BYTES
 
     def notes(self) -> list[str]:
+        """Caveats for the reader of the report."""
         return []
 
-    def _shared_flags(self) -> list[str]:
-        deployment = self.deployment
-        flags = [f"{self.tp_flag} {deployment.tp}"] if deployment.tp > 1 else []
-        flags.append(f"{self.context_flag} {deployment.context}")
-        # Named wherever the engine's own choice could differ from the one planned for.
-        if deployment.element == 1 or self.model.declared_kv_bits or self.model.is_sparse:
-            flags.append(self.kv_dtype_flag(deployment.kv_dtype))
-        if deployment.graphs == 0:
-            flags.append(self.no_graphs_flag(self.version))
+    def _graph_bytes(self) -> int:
+        given = self.deployment.graph_bytes
+        return self.estimate_graph_bytes() if given is None else given
+
+    def _common_flags(self) -> list[str]:
+        """The part of the launch command that differs between engines only in its spelling."""
+        deployment, engine = self.deployment, self.command_line
+        flags = [f"{engine.tensor_parallel_flag} {deployment.tp}"] if deployment.tp > 1 else []
+        flags.append(f"{engine.context_flag} {deployment.context}")
+        # The data type is named wherever the engine's own choice could differ from the one planned for.
+        if deployment.has_fp8_kv or self.model.declared_kv_bits or self.model.is_sparse:
+            flags.append(engine.kv_dtype_flag(deployment.kv_dtype))
+        if deployment.graph_bytes == 0:
+            flags.append(engine.no_graphs_flag(self.version))
         if deployment.graph_batch:
-            flags.append(self.graph_batch_flag(self.version, deployment.graph_batch))
+            flags.append(engine.graph_batch_flag(self.version, deployment.graph_batch))
+        flags.append(f"{engine.prefill_chunk_flag} {self.batch_tokens}")
         return flags

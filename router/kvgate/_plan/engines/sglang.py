@@ -1,179 +1,233 @@
-"""SGLang's rules, after its `arg_groups/memory_hook.py` and `model_executor/pool_configurator.py`."""
+"""How SGLang divides GPU memory, after its `arg_groups/memory_hook.py` and `pool_configurator.py`.
+
+SGLang's memory fraction covers only the weights and the KV cache. For a hybrid model it divides that cache
+at start-up into a KV pool for full attention, and a second KV pool for window layers or a state pool for
+linear layers. The bare numbers below are SGLang's own rules of thumb.
+"""
 
 import shlex
+from dataclasses import dataclass
 
+from kvgate._engines.sglang.flags import PREFILL_GRAPHS_SINCE, SGLANG, TOKENS_LIMIT
+from kvgate._engines.version import Version
 from kvgate._plan import overheads
-from kvgate._plan.engines.rules import Engine, Pool, Split, Version
+from kvgate._plan.engines.rules import Capacity, EngineRules, MemorySplit
 from kvgate._plan.gpus import Gpu
 from kvgate._plan.units import GIB, MIB, ceil_div
 
-# The earliest release in which each rule was seen.
-_RESERVE_BY_GPU = (0, 4, 10)
-_RESERVE_BY_BATCH = (0, 5, 3)
-_PREFILL_GRAPHS = (0, 5, 16)
-_DECODE_GRAPH_FLAG = (0, 5, 16)
-_WINDOW_POOL = {"gpt_oss": (0, 5, 9), "llama4": (0, 5, 9), "gemma4": (0, 5, 16)}
-_WINDOW_POOL_FOR_ALL = (1, 0, 0)
-_LARGER_STEPS_ON_SMALL_GPUS = (1, 0, 0)
-_STATE_DOUBLE_BUFFER = (1, 0, 0)
+# The earliest release in which each behaviour was seen.
+_RESERVE_BY_GPU_SINCE = Version(0, 4, 10)
+_RESERVE_BY_BATCH_SINCE = Version(0, 5, 3)
+_WINDOW_KV_POOL_SINCE = {"gpt_oss": Version(0, 5, 9), "llama4": Version(0, 5, 9), "gemma4": Version(0, 5, 16)}
+_WINDOW_KV_POOL_FOR_ALL_SINCE = Version(1, 0)
+_LARGER_STEPS_ON_SMALL_GPUS_SINCE = Version(1, 0)
+_STATE_DOUBLE_BUFFER_SINCE = Version(1, 0)
 
-# The defaults of --swa-full-tokens-ratio and --mamba-full-memory-ratio.
-_WINDOW_RATIO = 0.8
-_STATE_RATIO = 0.9
-_ATTENTION_WORKSPACE = 512 * MIB
+#: The default of `--swa-full-tokens-ratio`: the window layers' tokens for each token of the full layers.
+_WINDOW_TOKENS_RATIO = 0.8
+#: The default of `--mamba-full-memory-ratio`: the state pool's bytes for each byte of the KV pool.
+_STATE_BYTES_RATIO = 0.9
+_ATTENTION_WORKSPACE_BYTES = 512 * MIB
+#: The default memory fraction before `_RESERVE_BY_GPU_SINCE`, for at least this many GPUs.
+_FRACTION_BY_GPU_COUNT = {16: 0.79, 8: 0.81, 4: 0.85, 2: 0.87, 1: 0.88}
+#: The prefill sizes, in tokens, that get a CUDA graph: every `step` tokens from `start` to `stop`.
+_PREFILL_GRAPH_SIZES = (
+    range(0, 32, 4),
+    range(32, 256, 16),
+    range(256, 512, 32),
+    range(512, 1024, 64),
+    range(1024, 4096, 256),
+    range(4096, 1 << 32, 512),
+)
+#: SGLang judges the size of a vision encoder against ViT-L/14.
+_VIT_L_LAYERS = 24
+_VIT_L_HIDDEN_SIZE = 1024
+_FLOAT32_BYTES = 4
 
 
-class Sglang(Engine):
-    name = "SGLang"
-    oldest = (0, 4, 0)
-    newest = (1, 0, 1)
-    fraction_flag = "--mem-fraction-static"
-    context_flag = "--context-length"
-    tp_flag = "--tp-size"
-    chunk_flag = "--chunked-prefill-size"
-    running_flag = "--max-running-requests"
-    no_prefix_cache_flag = "--disable-radix-cache"
-    when_pool_is_short = "SGLang will start, but refuse requests that long"
+@dataclass(frozen=True)
+class _Defaults:
+    """The defaults of `--chunked-prefill-size` and of the largest captured decode batch."""
 
-    def _defaults(self) -> tuple[int, int]:
-        """The prefill chunk and the largest captured decode batch."""
-        gpu, many = self.deployment.gpu, self.deployment.tp >= 4
+    prefill_chunk: int
+    graph_batch: int
+
+
+class SglangRules(EngineRules):
+    command_line = SGLANG
+    when_context_does_not_fit = "SGLang will start, but refuse requests that long"
+
+    def _defaults(self) -> _Defaults:
+        gpu, has_many_gpus = self.deployment.gpu, self.deployment.tp >= 4
         if gpu is None:
-            return 4096, 160
-        size = gpu.memory / GIB
-        if size < 20:
-            return 2048, 8
-        if size < 60 and self.version >= _LARGER_STEPS_ON_SMALL_GPUS:
-            return 4096, 160 if many else 128
-        if size < 35:
-            return 2048, 80 if many else 24
-        if size < 60:
-            return 4096, 160 if many else 32
-        return (8192, 512 if many else 256) if size < 160 else (16384, 512)
+            return _Defaults(4096, 160)
+        gpu_gib = gpu.memory / GIB
+        if gpu_gib < 20:
+            return _Defaults(2048, 8)
+        if gpu_gib < 60 and self.version >= _LARGER_STEPS_ON_SMALL_GPUS_SINCE:
+            return _Defaults(4096, 160 if has_many_gpus else 128)
+        if gpu_gib < 35:
+            return _Defaults(2048, 80 if has_many_gpus else 24)
+        if gpu_gib < 60:
+            return _Defaults(4096, 160 if has_many_gpus else 32)
+        if gpu_gib < 160:
+            return _Defaults(8192, 512 if has_many_gpus else 256)
+        return _Defaults(16384, 512)
 
     @property
     def batch_tokens(self) -> int:
-        return self.deployment.batch_tokens or self._defaults()[0]
+        return self.deployment.batch_tokens or self._defaults().prefill_chunk
 
     @property
     def graph_batch(self) -> int:
-        return self.deployment.graph_batch or self._defaults()[1]
+        return self.deployment.graph_batch or self._defaults().graph_batch
 
     @property
-    def _prefill_graphs(self) -> int:
-        if self.version < _PREFILL_GRAPHS:
+    def _prefill_graph_count(self) -> int:
+        if self.version < PREFILL_GRAPHS_SINCE:
             return 0
-        steps = ((0, 32, 4), (32, 256, 16), (256, 512, 32), (512, 1024, 64), (1024, 4096, 256))
         chunk = self.batch_tokens
-        small = sum(max(0, min(chunk, end) - start) // step for start, end, step in steps)
-        return small + max(0, chunk - 4096) // 512
+        return sum(
+            max(0, min(chunk, sizes.stop) - sizes.start) // sizes.step for sizes in _PREFILL_GRAPH_SIZES
+        )
 
     @property
-    def fraction(self) -> float | None:
-        gpu, tp = self.deployment.gpu, self.deployment.tp
-        if self.deployment.fraction or self.deployment.kv or gpu is None:
-            return self.deployment.fraction
-        if self.version < _RESERVE_BY_GPU:
-            return next(
-                share
-                for least, share in ((16, 0.79), (8, 0.81), (4, 0.85), (2, 0.87), (1, 0.88))
-                if tp >= least
-            )
-        return max(0.01, round((1 - self._reserve(gpu) / gpu.memory) * self._vision_discount(), 3))
+    def memory_fraction(self) -> float | None:
+        deployment, gpu = self.deployment, self.deployment.gpu
+        if deployment.memory_fraction or deployment.kv_bytes or gpu is None:
+            return deployment.memory_fraction
+        if self.version < _RESERVE_BY_GPU_SINCE:
+            return next(value for gpus, value in _FRACTION_BY_GPU_COUNT.items() if deployment.tp >= gpus)
+        fraction = (1 - self._reserve_bytes(gpu) / gpu.memory) * self._vision_factor()
+        return max(0.01, round(fraction, 3))
 
-    def _reserve(self, gpu: Gpu) -> float:
-        """What SGLang sets aside for everything but weights and KV. It is a rule of thumb, and generous."""
-        tp, size = self.deployment.tp, gpu.memory / GIB
-        if self.version < _RESERVE_BY_BATCH:
-            return GIB * (
-                2.8 + tp / 10 if size < 35 else 32 if size >= 160 else (9.5 if size < 90 else 12) + tp / 2
-            )
-        prefill = 1536 if self.model.is_latent and self._prefill_graphs else 8 * self._prefill_graphs
-        reserve = MIB * (512 + 1.5 * max(self.batch_tokens, 2048) + 128 * tp + 2 * self.graph_batch + prefill)
-        return max(reserve, 10 * GIB) if size > 60 else reserve
+    def _reserve_bytes(self, gpu: Gpu) -> float:
+        """What SGLang's default fraction leaves for everything but weights and KV. It is generous."""
+        tp, gpu_gib = self.deployment.tp, gpu.memory / GIB
+        if self.version < _RESERVE_BY_BATCH_SINCE:
+            return GIB * _old_reserve_gib(gpu_gib, tp)
+        prefill_graphs = self._prefill_graph_count
+        prefill_graph_mib = 1536 if self.model.is_latent and prefill_graphs else 8 * prefill_graphs
+        activation_mib = 1.5 * max(self.batch_tokens, 2048)
+        decode_graph_mib = 2 * self.graph_batch
+        reserve = MIB * (512 + activation_mib + 128 * tp + decode_graph_mib + prefill_graph_mib)
+        return max(reserve, 10 * GIB) if gpu_gib > 60 else reserve
 
-    def _vision_discount(self) -> float:
+    def _vision_factor(self) -> float:
+        """SGLang lowers its default fraction for a multimodal model, by the size of the vision encoder."""
         vision = self.model.vision
         if not vision.values:
             return 1
-        # Relative to ViT-L/14.
-        size = (
-            (vision.find("num_hidden_layers") or 24) / 24 * ((vision.find("hidden_size") or 1024) / 1024) ** 2
-        )
-        return 0.95 * max(0.8, min(1.05, 1 - 0.1 * (size - 1)))
+        depth = (vision.find("num_hidden_layers") or _VIT_L_LAYERS) / _VIT_L_LAYERS
+        width = (vision.find("hidden_size") or _VIT_L_HIDDEN_SIZE) / _VIT_L_HIDDEN_SIZE
+        relative_size = depth * width**2
+        return 0.95 * max(0.8, min(1.05, 1 - 0.1 * (relative_size - 1)))
 
-    def graphs(self) -> int:
-        count = overheads.graph_sizes(self.graph_batch) + self._prefill_graphs
-        logits = self.graph_batch * self.model.config.vocabulary * 4
-        return overheads.cuda_graphs(self.model, count, self.graph_batch) + logits
+    def estimate_graph_bytes(self) -> int:
+        count = overheads.graph_count(self.graph_batch) + self._prefill_graph_count
+        logits_buffer = self.graph_batch * self.model.config.vocabulary * _FLOAT32_BYTES
+        return overheads.cuda_graphs(self.model, count, self.graph_batch) + logits_buffer
 
-    def split(self, gpu: Gpu, weights: int) -> Split:
+    def split(self, gpu: Gpu, weight_bytes: int) -> MemorySplit:
         tp = self.deployment.tp
-        activations = overheads.activations(self.model, tp, self.batch_tokens, self.graph_batch)
-        graphs = self.graphs() if self.deployment.graphs is None else self.deployment.graphs
-        context = overheads.cuda_context(gpu, tp)
-        # The fraction covers weights and KV only. Nothing checks that the rest is enough.
-        kv = max(0, int((gpu.memory - context) * (self.fraction or 1)) - weights)
-        runtime = context + _ATTENTION_WORKSPACE
-        return Split(gpu.memory, weights, activations, graphs, runtime, kv, doubt=context // 2)
-
-    def pool(self, kv: int, context: int) -> Pool:
-        model, tp, element = self.model, self.deployment.tp, self.deployment.element
-        token = model.token_bytes(tp, element)
-        if model.linear:
-            return self._with_state_pool(kv, context, token)
-        full = model.token_bytes(tp, element, past_window=True)
-        if model.window and full and self.version >= _WINDOW_POOL.get(model.family, _WINDOW_POOL_FOR_ALL):
-            tokens = int(kv / (full + _WINDOW_RATIO * (token - full)))
-            window_tokens = int(tokens * _WINDOW_RATIO)
-            held = min(context, model.window + self.batch_tokens)
-            layout = f"{tokens:,} tokens for full layers and {window_tokens:,} for window layers"
-            concurrency = min(tokens / context, window_tokens / held)
-            return Pool(tokens, concurrency, context * full + held * (token - full), layout, exact=False)
-        return Pool(kv // token, kv // token / context, context * token, exact=model.window is None)
-
-    def _with_state_pool(self, kv: int, context: int, token: int) -> Pool:
-        state = self.model.state_bytes(self.deployment.tp, default_element=4)
-        # One slot is padding. The prefix cache needs several for each running request.
-        slots = max(0, int(kv * _STATE_RATIO / (1 + _STATE_RATIO)) // state - 1)
-        each = 1 if not self.deployment.prefix_caching else 5 if self.version >= _STATE_DOUBLE_BUFFER else 3
-        tokens = max(0, kv - (slots + 1) * state) // token
-        layout = f"{tokens:,} tokens and {slots:,} state slots; a request takes {each}"
-        return Pool(
-            tokens, min(tokens / context, slots // each), context * token + each * state, layout, exact=False
+        cuda_context = overheads.cuda_context(gpu, tp)
+        # The fraction is of the memory that is free at start. Nothing checks that the rest is enough for
+        # activations and graphs.
+        allowed = int((gpu.memory - cuda_context) * (self.memory_fraction or 1))
+        return MemorySplit(
+            total=gpu.memory,
+            weights=weight_bytes,
+            activations=overheads.activations(self.model, tp, self.batch_tokens, self.graph_batch),
+            graphs=self._graph_bytes(),
+            runtime=cuda_context + _ATTENTION_WORKSPACE_BYTES,
+            kv=max(0, allowed - weight_bytes),
+            kv_uncertainty=cuda_context // 2,
         )
+
+    def capacity(self, kv_bytes: int, context: int) -> Capacity:
+        if self.model.linear:
+            return self._capacity_with_state_pool(kv_bytes, context)
+        window = self.model.window
+        has_full_layers = self.deployment.token_bytes(past_window=True) > 0
+        since = _WINDOW_KV_POOL_SINCE.get(self.model.family, _WINDOW_KV_POOL_FOR_ALL_SINCE)
+        if window and has_full_layers and self.version >= since:
+            return self._capacity_with_window_pool(kv_bytes, context, window)
+        token_bytes = self.deployment.token_bytes()
+        tokens = kv_bytes // token_bytes
+        return Capacity(tokens, tokens / context, context * token_bytes, exact=window is None)
+
+    def _capacity_with_window_pool(self, kv_bytes: int, context: int, window: int) -> Capacity:
+        full_token_bytes = self.deployment.token_bytes(past_window=True)
+        window_token_bytes = self.deployment.token_bytes() - full_token_bytes
+        full_tokens = int(kv_bytes / (full_token_bytes + _WINDOW_TOKENS_RATIO * window_token_bytes))
+        window_tokens = int(full_tokens * _WINDOW_TOKENS_RATIO)
+        # In the window layers a request keeps the window and the chunk that is being prefilled.
+        request_window_tokens = min(context, window + self.batch_tokens)
+        return Capacity(
+            full_tokens,
+            concurrency=min(full_tokens / context, window_tokens / request_window_tokens),
+            request_bytes=context * full_token_bytes + request_window_tokens * window_token_bytes,
+            layout=f"{full_tokens:,} tokens for full layers and {window_tokens:,} for window layers",
+            exact=False,
+        )
+
+    def _capacity_with_state_pool(self, kv_bytes: int, context: int) -> Capacity:
+        token_bytes = self.deployment.token_bytes()
+        slot_bytes = self.model.state_bytes(self.deployment.tp, default_element_bytes=_FLOAT32_BYTES)
+        state_pool_bytes = int(kv_bytes * _STATE_BYTES_RATIO / (1 + _STATE_BYTES_RATIO))
+        # One slot is padding, which takes memory but serves no request.
+        slots = max(0, state_pool_bytes // slot_bytes - 1)
+        tokens = max(0, kv_bytes - (slots + 1) * slot_bytes) // token_bytes
+        request_slots = self._slots_per_request()
+        return Capacity(
+            tokens,
+            concurrency=min(tokens / context, slots // request_slots),
+            request_bytes=context * token_bytes + request_slots * slot_bytes,
+            layout=f"{tokens:,} tokens and {slots:,} state slots; a request takes {request_slots}",
+            exact=False,
+        )
+
+    def _slots_per_request(self) -> int:
+        """The prefix cache keeps extra copies of each running request's state."""
+        if not self.deployment.prefix_caching:
+            return 1
+        return 5 if self.version >= _STATE_DOUBLE_BUFFER_SINCE else 3
 
     def notes(self) -> list[str]:
         if self.model.window or self.model.linear:
             return ["SGLang's pools for hybrids follow its source, and have not been checked against a log."]
         return []
 
-    @staticmethod
-    def graph_batch_flag(version: Version, size: int) -> str:
-        return f"--cuda-graph-max-bs{'-decode' if version >= _DECODE_GRAPH_FLAG else ''} {size}"
-
-    @staticmethod
-    def no_graphs_flag(version: Version) -> str:
-        if version < _DECODE_GRAPH_FLAG:
-            return "--disable-cuda-graph"
-        return "--disable-decode-cuda-graph --disable-prefill-cuda-graph"
-
-    @staticmethod
-    def kv_dtype_flag(dtype: str) -> str:
-        return "--kv-cache-dtype " + {"fp8": "fp8_e4m3", "float16": "bfloat16"}.get(dtype, dtype)
-
-    def launch(self, split: Split | None) -> list[str]:
-        deployment, fraction = self.deployment, self.fraction
+    def launch_command(self, split: MemorySplit | None) -> list[str]:
+        deployment, fraction = self.deployment, self.memory_fraction
         command = ["python -m sglang.launch_server", f"--model-path {shlex.quote(self.model.name)}"]
-        command += [*self._shared_flags(), f"{self.chunk_flag} {self.batch_tokens}"]
+        command += self._common_flags()
         if fraction is None and split is not None:
-            # SGLang takes no size for the pool, and --max-total-tokens can only shrink it.
-            free = split.total - split.runtime + _ATTENTION_WORKSPACE
-            fraction = min(1, ceil_div(1000 * (split.weights + split.kv), free) / 1000)
+            fraction = _fraction_that_allows(split)
         if fraction:
-            command.append(f"{self.fraction_flag} {fraction:g}")
-        if deployment.kv:
-            command.append(f"--max-total-tokens {self.pool(deployment.kv, deployment.context).tokens}")
+            command.append(f"{SGLANG.fraction_flag} {fraction:g}")
+        if deployment.kv_bytes:
+            command.append(TOKENS_LIMIT.flag(self.capacity(deployment.kv_bytes, deployment.context).tokens))
         if not deployment.prefix_caching:
-            command.append(self.no_prefix_cache_flag)
+            command.append(SGLANG.no_prefix_cache_flag)
         return command
+
+
+def _old_reserve_gib(gpu_gib: float, tp: int) -> float:
+    """The reserve before `_RESERVE_BY_BATCH_SINCE`, which depended only on the GPUs."""
+    if gpu_gib < 35:
+        return 2.8 + tp / 10
+    if gpu_gib < 90:
+        return 9.5 + tp / 2
+    if gpu_gib < 160:
+        return 12 + tp / 2
+    return 32
+
+
+def _fraction_that_allows(split: MemorySplit) -> float:
+    """The smallest fraction, to three decimals, that leaves room for a KV cache of a given size.
+
+    SGLang has no flag for that size in bytes, and its limit in tokens can only shrink the cache.
+    """
+    free_at_start = split.total - split.runtime + _ATTENTION_WORKSPACE_BYTES
+    return min(1, ceil_div(1000 * (split.weights + split.kv), free_at_start) / 1000)

@@ -6,8 +6,8 @@ from typing import Any
 
 from kvgate._support.errors import UserError
 
-# Far above any real dimension or context, and low enough that products of them stay printable.
-LARGEST = 1 << 31
+#: Far above any real dimension or context, and low enough that products of them stay printable.
+MAX_DIMENSION = 1 << 31
 
 
 class MissingKeyError(UserError):
@@ -16,22 +16,26 @@ class MissingKeyError(UserError):
 
 @dataclass(frozen=True)
 class Config:
-    """Where a method takes several keys, they are the names that families give to one value."""
+    """A config.json, or one section of it.
+
+    Where a method takes several keys, they are the names that different model families give to one value.
+    """
 
     values: Mapping[str, Any]
 
     def find(self, *keys: str) -> int | None:
-        """The first of `keys` that is set. Configs switch a feature off with null, 0 or -1."""
+        """The count under the first of `keys` that is set. Null, 0 and -1 mean that a feature is off."""
         for key in keys:
             value = self.values.get(key)
             if value is None or value in (0, -1):
                 continue
-            if type(value) not in (int, float) or not 0 < value <= LARGEST or value != int(value):
+            if type(value) not in (int, float) or not 0 < value <= MAX_DIMENSION or value != int(value):
                 raise UserError(f"config.json: {key} should be a positive whole number, not {value!r}.")
             return int(value)
         return None
 
     def need(self, *keys: str) -> int:
+        """As `find`, for a value without which the caller cannot go on."""
         value = self.find(*keys)
         if value is None:
             raise MissingKeyError(f"config.json has no positive {keys[0]}.")
@@ -52,6 +56,7 @@ class Config:
 
     @property
     def hidden(self) -> int:
+        """The width of the hidden state."""
         return self.need("hidden_size", "n_embd", "n_embed")
 
     @property

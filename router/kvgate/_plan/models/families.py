@@ -1,7 +1,7 @@
 """The model families whose cache is known, by `model_type`.
 
-This is a list, not a guess from the keys present: a new architecture can have all the usual keys and
-still keep a very different cache.
+An unlisted family is refused, and not guessed from its config's keys, because a new architecture can have
+all the usual keys and still keep a very different cache.
 """
 
 import re
@@ -11,6 +11,7 @@ from typing import Any
 from kvgate._plan.models.config import Config
 from kvgate._support.errors import UserError
 
+#: Families with ordinary attention, in which a sliding window is at most an option.
 _PLAIN = """
     apertus arcee baichuan bloom chatglm cohere dots1 ernie4_5 ernie4_5_moe exaone falcon gemma glm glm4
     glm4_moe glm4v glm4v_moe gpt2 gpt_bigcode gpt_neox gptj granite granitemoe hunyuan_v1_dense internlm2
@@ -18,6 +19,7 @@ _PLAIN = """
     opt phi phi3 phimoe qwen2 qwen2_5_vl qwen2_moe qwen2_vl qwen3 qwen3_moe qwen3_vl qwen3_vl_moe seed_oss
     smollm3 stablelm starcoder2
 """
+#: Families with multi-head latent attention (MLA).
 LATENT = {
     "deepseek_v2",
     "deepseek_v3",
@@ -27,16 +29,17 @@ LATENT = {
     "kimi_k2",
     "kimi_linear",
 }
+#: Hybrids whose linear layers are Gated DeltaNet, and those whose linear layers are Mamba-2.
 GATED_DELTA = {"qwen3_next", "qwen3_5", "qwen3_5_moe"}
 MAMBA = {"nemotron_h", "granitemoehybrid"}
-# Without `layer_types`, every nth layer has full attention and the others do not.
-FULL_EVERY = {
+#: Where the config lists no `layer_types`, every nth layer has full attention and the others do not.
+FULL_ATTENTION_PERIOD = {
     "cohere2": 4, "exaone4": 4, "gemma2": 2, "gemma3": 6, "gemma3n": 5, "gemma4": 6, "gpt_oss": 2,
     "llama4": 4, "olmo3": 4, "qwen3_next": 4, "qwen3_5": 4, "qwen3_5_moe": 4,
 }  # fmt: skip
-KNOWN = {*_PLAIN.split(), *LATENT, *MAMBA, *FULL_EVERY}
+_KNOWN = {*_PLAIN.split(), *LATENT, *MAMBA, *FULL_ATTENTION_PERIOD}
 
-# Transformers leaves values that equal its defaults out of a nested config, as in Gemma 3's.
+#: Transformers leaves values that equal its defaults out of a nested config, as in Gemma 3's.
 _DEFAULTS: Mapping[str, Mapping[str, Any]] = {
     "gemma": {"head_dim": 256},
     "gemma2": {"head_dim": 256, "sliding_window": 4096},
@@ -56,14 +59,14 @@ _DEFAULTS: Mapping[str, Mapping[str, Any]] = {
 }
 
 
-def language_model(whole: Config) -> tuple[str, Config]:
+def language_model(root: Config) -> tuple[str, Config]:
     """The family and the config of the language model, which multimodal checkpoints nest."""
-    nested = whole.section("text_config", "llm_config", "language_config")
-    text = nested if nested.values else whole
-    architecture = str(next(iter(whole.items("architectures")), ""))
-    model_type = text.text("model_type") or whole.text("model_type")
+    nested = root.section("text_config", "llm_config", "language_config")
+    text = nested if nested.values else root
+    architecture = str(next(iter(root.items("architectures")), ""))
+    model_type = text.text("model_type") or root.text("model_type")
     family = model_type.removesuffix("_text") or _family_of(architecture)
-    if family not in KNOWN:
+    if family not in _KNOWN:
         if not (model_type or architecture):
             raise UserError("config.json has no model_type or architectures, so the model is unknown.")
         name = f"{architecture} ({model_type})" if architecture and model_type else architecture or model_type
@@ -75,5 +78,6 @@ def language_model(whole: Config) -> tuple[str, Config]:
 
 
 def _family_of(architecture: str) -> str:
+    """The family of a class name such as `LlamaForCausalLM`, for a config with no `model_type`."""
     stem = re.sub(r"(For[A-Z]\w*|LMHeadModel)$", "", architecture).lower().replace("_", "")
-    return next((family for family in sorted(KNOWN) if family.replace("_", "") == stem), "")
+    return next((family for family in sorted(_KNOWN) if family.replace("_", "") == stem), "")

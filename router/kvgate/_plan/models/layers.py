@@ -4,10 +4,17 @@ from collections import Counter
 from dataclasses import dataclass
 
 from kvgate._plan.models.config import Config
-from kvgate._plan.models.families import FULL_EVERY, GATED_DELTA, LATENT, MAMBA
+from kvgate._plan.models.families import FULL_ATTENTION_PERIOD, GATED_DELTA, LATENT, MAMBA
 from kvgate._support.errors import UserError
 
-_MOST_LAYERS = 4096
+_MAX_LAYERS = 4096
+_16_BIT_BYTES = 2
+_DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+#: The sparse-attention kernels store a 4-byte scale with each 128 FP8 values.
+_FP8_VALUES_PER_SCALE = 128
+_FP8_SCALE_BYTES = 4
+#: The names that configs give to layers, and the kind of cache that each has. The one-character names are
+#: from Nemotron-H's `hybrid_override_pattern`.
 _KINDS = {
     "full_attention": "full", "attention": "full", "*": "full", "deepseek_sparse_attention": "full",
     "sliding_attention": "sliding", "chunked_attention": "chunked",
@@ -18,50 +25,57 @@ _KINDS = {
 
 @dataclass(frozen=True)
 class Attention:
-    """Keys and values for each token: all of them, or those of a window."""
+    """A layer that keeps a key and a value for each token: for all tokens, or for those in a window."""
 
     kv_heads: int
     head_dim: int
     window: int | None = None
+    #: Whether the window jumps a whole chunk at a time, as in Llama 4, instead of sliding.
     chunked: bool = False
-    """The window jumps a whole chunk at a time (Llama 4) instead of sliding."""
 
-    def token_bytes(self, tp: int, element: int) -> int:
-        # With more GPUs than KV heads, each GPU still holds a whole head.
-        return 2 * max(1, self.kv_heads // tp) * self.head_dim * element
+    def token_bytes(self, tp: int, element_bytes: int) -> int:
+        # A key and a value. With more GPUs than KV heads, each GPU still has a whole head.
+        return 2 * max(1, self.kv_heads // tp) * self.head_dim * element_bytes
 
 
 @dataclass(frozen=True)
 class Latent:
-    """One compressed vector for each token (MLA), of which every GPU holds a full copy."""
+    """A layer that keeps one compressed vector for each token (MLA). Every GPU has a full copy."""
 
-    rank: int
+    #: The config's `kv_lora_rank`.
+    latent_dim: int
     rope_dim: int
+    #: With sparse attention, as in DeepSeek-V3.2, the width of the indexer's key.
     index_dim: int = 0
-    """The width of the sparse-attention indexer's key (DeepSeek-V3.2)."""
     window = None
 
-    def token_bytes(self, tp: int, element: int) -> int:
+    def token_bytes(self, tp: int, element_bytes: int) -> int:
         if not self.index_dim:
-            return (self.rank + self.rope_dim) * element
-        # The sparse kernels add a 4-byte scale to each 128 FP8 values and keep the rope part in 16 bits.
-        latent = self.rank + self.rank // 128 * 4 if element == 1 else self.rank * element
-        return latent + self.rope_dim * 2 + self.index_dim + self.index_dim // 128 * 4
+            return (self.latent_dim + self.rope_dim) * element_bytes
+        # Whatever the cache's data type, the sparse kernels keep the rope part in 16 bits and the key in FP8.
+        latent = _scaled_fp8_bytes(self.latent_dim) if element_bytes == 1 else self.latent_dim * element_bytes
+        return latent + self.rope_dim * _16_BIT_BYTES + _scaled_fp8_bytes(self.index_dim)
+
+
+def _scaled_fp8_bytes(values: int) -> int:
+    return values + values // _FP8_VALUES_PER_SCALE * _FP8_SCALE_BYTES
 
 
 @dataclass(frozen=True)
 class Linear:
-    """A recurrent state of fixed size for each request, whatever its length."""
+    """A layer that keeps a recurrent state of fixed size for each request, whatever the request's length."""
 
     conv_channels: int
     conv_kernel: int
     state_values: int
-    state_element: int | None
-    """Bytes for each state value, where the model decides that and not the engine."""
+    #: The bytes in a value of the state, if the model decides that and not the engine.
+    state_element_bytes: int | None
 
-    def state_bytes(self, tp: int, default_element: int) -> int:
-        conv = self.conv_channels * (self.conv_kernel - 1) * 2
-        return (conv + self.state_values * (self.state_element or default_element)) // tp
+    def state_bytes(self, tp: int, default_element_bytes: int) -> int:
+        """One request's state on one GPU: the convolution's last inputs, and the recurrent matrix."""
+        convolution = self.conv_channels * (self.conv_kernel - 1) * _16_BIT_BYTES
+        recurrent = self.state_values * (self.state_element_bytes or default_element_bytes)
+        return (convolution + recurrent) // tp
 
 
 Layer = Attention | Latent | Linear
@@ -84,9 +98,10 @@ def cached_layers(family: str, config: Config) -> Counter[Layer]:
 
 
 def _kinds(family: str, config: Config) -> list[str]:
+    """Each layer's kind, as a value of `_KINDS`: from the config's list, or else by the family's rule."""
     named = config.items("layer_types", "layers_block_type") or list(config.text("hybrid_override_pattern"))
     count = len(named) if family in MAMBA and named else config.layers
-    if count > _MOST_LAYERS:
+    if count > _MAX_LAYERS:
         raise UserError(f"config.json: {count:,} layers cannot be right.")
     if named:
         if unknown := [name for name in named if str(name) not in _KINDS]:
@@ -100,22 +115,28 @@ def _kinds(family: str, config: Config) -> list[str]:
         linear = config.section("linear_attn_config").items("kda_layers")
         return ["linear" if number in linear else "full" for number in range(1, count + 1)]
     if family in GATED_DELTA:
-        return _interleaved("linear", config.find("full_attention_interval") or FULL_EVERY[family], count)
+        return _interleaved(
+            "linear", config.find("full_attention_interval") or FULL_ATTENTION_PERIOD[family], count
+        )
     if family == "llama4":
-        return _interleaved("chunked", config.find("no_rope_layer_interval") or FULL_EVERY[family], count)
+        return _interleaved(
+            "chunked", config.find("no_rope_layer_interval") or FULL_ATTENTION_PERIOD[family], count
+        )
     if _window(family, config, "sliding") is None:
         return ["full"] * count
-    if family in FULL_EVERY:
+    if family in FULL_ATTENTION_PERIOD:
         # EXAONE spells its period out, as "LLLG".
         period = len(config.text("sliding_window_pattern")) or config.find(
             "sliding_window_pattern", "_sliding_window_pattern"
         )
-        return _interleaved("sliding", period or FULL_EVERY[family], count)
+        return _interleaved("sliding", period or FULL_ATTENTION_PERIOD[family], count)
+    # Despite its name, this counts the leading layers that have no window.
     first = config.find("max_window_layers") or 0
     return ["sliding" if index >= first else "full" for index in range(count)]
 
 
 def _interleaved(kind: str, period: int, count: int) -> list[str]:
+    """Layers of `kind`, with full attention in the last layer of every `period`."""
     return [kind if number % period else "full" for number in range(1, count + 1)]
 
 
@@ -131,15 +152,15 @@ def _window(family: str, config: Config, kind: str) -> int | None:
 def _attention(family: str, config: Config, kind: str, index: int) -> Attention:
     kv_heads, head_dim = _kv_heads(config), config.head_dim
     if family == "gemma4" and kind == "full":
-        # Engines store both K and V even where `attention_k_eq_v` makes them share weights.
+        # Engines store both K and V even where `attention_k_eq_v` gives them the same weights.
         head_dim = config.need("global_head_dim")
         if config.values.get("attention_k_eq_v", True):
             kv_heads = config.find("num_global_key_value_heads") or kv_heads
-    own = config.section("per_layer_config").section(str(index), f"{index:02}")
+    overrides = config.section("per_layer_config").section(str(index), f"{index:02}")
     window = _window(family, config, kind)
     return Attention(
-        own.find("num_key_value_heads") or kv_heads,
-        own.find("head_dim") or head_dim,
+        overrides.find("num_key_value_heads") or kv_heads,
+        overrides.find("head_dim") or head_dim,
         window,
         chunked=kind == "chunked" and window is not None,
     )
@@ -162,18 +183,21 @@ def _latent(config: Config) -> Latent:
 
 
 def _linear(family: str, config: Config) -> Linear:
-    declared = {"float32": 4, "bfloat16": 2, "float16": 2}.get(
-        config.text("mamba_ssm_dtype", "mamba_ssm_cache_dtype")
-    )
+    declared = _DTYPE_BYTES.get(config.text("mamba_ssm_dtype", "mamba_ssm_cache_dtype"))
     if family in GATED_DELTA:
         key_dim = config.need("linear_key_head_dim")
         keys = config.need("linear_num_key_heads") * key_dim
         values = config.need("linear_num_value_heads") * config.need("linear_value_head_dim")
         return Linear(2 * keys + values, config.need("linear_conv_kernel_dim"), values * key_dim, declared)
     if family == "kimi_linear":
-        own = config.section("linear_attn_config")
-        width = own.need("num_heads") * own.head_dim
-        return Linear(3 * width, own.need("short_conv_kernel_size"), width * own.head_dim, 4)
+        section = config.section("linear_attn_config")
+        width = section.need("num_heads") * section.head_dim
+        return Linear(
+            3 * width,
+            section.need("short_conv_kernel_size"),
+            width * section.head_dim,
+            _DTYPE_BYTES["float32"],
+        )
     if family in MAMBA:
         width = config.need("mamba_num_heads", "mamba_n_heads") * config.need(
             "mamba_head_dim", "mamba_d_head"

@@ -1,0 +1,48 @@
+"""The input of a plan."""
+
+from dataclasses import dataclass
+
+from kvgate._engines.command_line import CommandLine
+from kvgate._engines.version import Version
+from kvgate._plan.gpus import Gpu
+from kvgate._plan.models.model import Model
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """A model on some GPUs, with the engine's settings.
+
+    `None` leaves a value to the engine's default or to an estimate. Sizes in bytes are for one GPU.
+    """
+
+    model: Model
+    engine: CommandLine
+    version: Version
+    gpu: Gpu | None
+    #: GPUs in tensor parallel.
+    tp: int
+    kv_dtype: str
+    #: The most tokens in a request.
+    context: int
+    #: The most tokens in one step of the engine.
+    batch_tokens: int | None = None
+    memory_fraction: float | None = None
+    #: The next three are figures from a start-up log, which replace estimates.
+    weight_bytes: int | None = None
+    graph_bytes: int | None = None
+    kv_bytes: int | None = None
+    prefix_caching: bool = True
+    #: The most sequences in a batch for which a CUDA graph is captured.
+    graph_batch: int | None = None
+
+    @property
+    def has_fp8_kv(self) -> bool:
+        return self.kv_dtype.startswith("fp8")
+
+    @property
+    def kv_element_bytes(self) -> int:
+        return 1 if self.has_fp8_kv else 2
+
+    def token_bytes(self, *, past_window: bool = False) -> int:
+        """The KV bytes of one token on one GPU. With `past_window`, in the full-attention layers alone."""
+        return self.model.token_bytes(self.tp, self.kv_element_bytes, past_window=past_window)

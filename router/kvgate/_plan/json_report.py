@@ -1,0 +1,50 @@
+"""A plan as JSON. Its keys are a promise to users, and are listed in `docs/capacity.md`."""
+
+from typing import Any
+
+from kvgate._plan.planner import Plan
+from kvgate._plan.remedies import Remedy, remedies
+from kvgate._plan.summary import memory_parts, notes
+from kvgate._plan.units import GIB
+
+_FORMAT_VERSION = 1
+
+
+def as_json(plan: Plan) -> dict[str, Any]:
+    problem, capacity = plan.problem, plan.capacity
+    is_sized = plan.kv_bytes is not None
+    return {
+        "version": _FORMAT_VERSION,
+        "max_model_len": plan.deployment.context,
+        "memory_gib": {part.key: round(part.size_bytes / GIB, 3) for part in memory_parts(plan)},
+        "kv_bytes_per_token": plan.deployment.token_bytes(),
+        "kv_gib_per_request": round(capacity.request_bytes / GIB, 4),
+        "kv_tokens": capacity.tokens if is_sized else None,
+        "max_concurrency": round(capacity.concurrency, 2) if is_sized else None,
+        "longest_context": plan.longest_context if is_sized else None,
+        "estimated": _estimated_keys(plan),
+        "fits": problem is None if is_sized else None,
+        "problem": problem and {"kind": problem.kind, "message": problem.message},
+        "remedies": [_remedy(remedy) for remedy in remedies(plan)],
+        "launch": " ".join(plan.rules.launch_command(plan.split)) if is_sized and not problem else None,
+        "notes": notes(plan),
+    }
+
+
+def _estimated_keys(plan: Plan) -> list[str]:
+    keys = [part.key for part in memory_parts(plan) if not part.is_given]
+    if not plan.capacity.exact:
+        keys.append("kv_gib_per_request")
+    if plan.kv_bytes is not None and not plan.is_exact:
+        keys += ["kv_tokens", "max_concurrency", "longest_context"]
+    return keys
+
+
+def _remedy(remedy: Remedy) -> dict[str, Any]:
+    return {
+        "change": remedy.change,
+        "flags": " ".join(remedy.flags),
+        "fits": remedy.fits,
+        "kv_tokens": remedy.plan.capacity.tokens,
+        "max_concurrency": round(remedy.plan.capacity.concurrency, 2),
+    }

@@ -1,0 +1,49 @@
+"""What the text report and the JSON report both say: the parts of a GPU's memory, and the caveats."""
+
+from typing import NamedTuple
+
+from kvgate._plan.planner import GPU_MEMORY_UNCERTAINTY_BYTES, Plan
+
+
+class MemoryPart(NamedTuple):
+    #: Its key in the JSON report, and its label in the text.
+    key: str
+    label: str
+    size_bytes: int
+    #: Whether the operator gave the figure. If not, it is an estimate.
+    is_given: bool = False
+
+
+def memory_parts(plan: Plan) -> list[MemoryPart]:
+    deployment, split = plan.deployment, plan.split
+    if plan.kv_bytes is None:
+        return []
+    kv_cache = MemoryPart("kv_cache", "KV cache", plan.kv_bytes, deployment.kv_bytes is not None)
+    if split is None or deployment.gpu is None:
+        return [kv_cache]
+    return [
+        MemoryPart("weights", "Weights", split.weights, deployment.weight_bytes is not None),
+        MemoryPart("activations", "Activations", split.activations),
+        MemoryPart("cuda_graphs", "CUDA graphs", split.graphs, deployment.graph_bytes is not None),
+        MemoryPart("runtime", "Runtime (CUDA, NCCL)", split.runtime),
+        kv_cache,
+        MemoryPart("slack", "Slack", split.slack),
+        MemoryPart("total", "Total", split.total, deployment.gpu.is_size_given),
+    ]
+
+
+def notes(plan: Plan) -> list[str]:
+    deployment, engine, split = plan.deployment, plan.deployment.engine, plan.split
+    limit = deployment.model.context_limit
+    found = []
+    if limit and deployment.context > limit:
+        found.append(f"The model's own limit is {limit:,} tokens; engines refuse more unless overridden.")
+    if (deployment.version.major, deployment.version.minor) > (engine.newest.major, engine.newest.minor):
+        found.append(f"These are the rules of {engine.title} {engine.newest}, the newest that kvgate knows.")
+    if deployment.gpu and split is None:
+        found.append("The weights or the model's dimensions are unknown, so the GPU's memory is not divided.")
+    if split and deployment.weight_bytes is None and deployment.model.file_bytes is None:
+        found.append("No weight files were found, so the weights are counted from config.json.")
+    if split and plan.problem is None and split.slack < GPU_MEMORY_UNCERTAINTY_BYTES:
+        found.append("The slack is smaller than the error in the estimates, so start-up may still fail.")
+    return found + (plan.rules.notes() if plan.kv_bytes else [])
