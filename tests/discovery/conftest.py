@@ -2,7 +2,8 @@ import asyncio
 
 import pytest
 import yaml
-from kvgate._discovery import credentials, dns, follow, kubernetes
+from kvgate._discovery import dns, follow
+from kvgate._discovery.k8s import credentials, watch
 
 from tests.discovery.mock_apiserver import MockApiServer
 
@@ -13,8 +14,8 @@ def isolated(monkeypatch, tmp_path):
     monkeypatch.delenv("KUBECONFIG", raising=False)
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
     monkeypatch.setattr(credentials, "SERVICE_ACCOUNT", tmp_path)
-    monkeypatch.setattr(kubernetes, "FIRST_PAUSE_SECONDS", 0.01)
-    monkeypatch.setattr(kubernetes, "LAST_PAUSE_SECONDS", 0.05)
+    monkeypatch.setattr(watch, "FIRST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(watch, "LAST_PAUSE_SECONDS", 0.05)
     monkeypatch.setattr(dns, "POLL_SECONDS", 0.01)
 
 

@@ -5,7 +5,7 @@ import ssl
 
 import pytest
 import trustme
-from kvgate._discovery.credentials import load_access
+from kvgate._discovery.k8s.credentials import load_access
 from kvgate._discovery.source import Unavailable
 
 from tests.discovery.mock_apiserver import MockApiServer

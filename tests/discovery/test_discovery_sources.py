@@ -1,7 +1,8 @@
 """Spellings, and what a set of slices means."""
 
 import pytest
-from kvgate._discovery import Found, check_source, slices
+from kvgate._discovery import Found, check_source
+from kvgate._discovery.k8s import slices
 from kvgate._discovery.source import Source, Unavailable
 
 from tests.discovery.mock_apiserver import endpoint, endpoint_slice

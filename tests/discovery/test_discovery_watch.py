@@ -4,7 +4,8 @@ import asyncio
 import json
 
 import pytest
-from kvgate._discovery import Found, kubernetes
+from kvgate._discovery import Found
+from kvgate._discovery.k8s import watch
 
 from tests.discovery.mock_apiserver import endpoint, endpoint_slice
 from tests.gateway.harness import until
@@ -57,8 +58,8 @@ async def test_a_version_that_is_gone_means_a_new_list_and_no_outage(api, publis
 
 
 async def test_a_silent_watch_is_given_up(api, followed, monkeypatch):
-    monkeypatch.setattr(kubernetes, "WATCH_SECONDS", 0)
-    monkeypatch.setattr(kubernetes, "ANSWER_SECONDS", 0.3)
+    monkeypatch.setattr(watch, "WATCH_SECONDS", 0)
+    monkeypatch.setattr(watch, "ANSWER_SECONDS", 0.3)
     published = followed()
     await until(lambda: api.watched)
     add_b(api, tell=False)
@@ -77,7 +78,7 @@ async def test_a_silent_watch_is_given_up(api, followed, monkeypatch):
     ids=["forbidden", "proxy", "not-json", "wrong-shape", "too-large"],
 )
 async def test_an_outage_is_told_once_and_heals(api, published, caplog, monkeypatch, answer, cause):
-    monkeypatch.setattr(kubernetes, "MAX_BYTES", 4096)
+    monkeypatch.setattr(watch, "MAX_BYTES", 4096)
     api.answer = answer
     api.send(None)
     await until(lambda: api.times_listed >= 4)
@@ -89,8 +90,8 @@ async def test_an_outage_is_told_once_and_heals(api, published, caplog, monkeypa
 
 @pytest.mark.parametrize("answer", [(500, ""), (410, ""), (200, "")], ids=["fails", "gone", "ends-at-once"])
 async def test_a_watch_that_never_holds_is_retried_ever_more_slowly(api, followed, monkeypatch, answer):
-    monkeypatch.setattr(kubernetes, "FIRST_PAUSE_SECONDS", 0.04)
-    monkeypatch.setattr(kubernetes, "LAST_PAUSE_SECONDS", 60)
+    monkeypatch.setattr(watch, "FIRST_PAUSE_SECONDS", 0.04)
+    monkeypatch.setattr(watch, "LAST_PAUSE_SECONDS", 60)
     api.answer, api.lists = answer, True
     began = asyncio.get_running_loop().time()
     followed()

@@ -60,3 +60,8 @@ class Source:
         # A certificate cannot name addresses that come and go, so it is checked against the stable name.
         name = f"{self.name}.{self.namespace}.svc" if self.namespace else self.name.removesuffix(".")
         return Found(address(host, port, self.tls), name if self.tls else None, draining)
+
+
+def check_source(text: str) -> str:
+    """The source in its usual spelling. Raises `ValueError` if it is not one."""
+    return str(Source.parse(text))

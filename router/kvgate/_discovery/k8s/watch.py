@@ -10,8 +10,8 @@ from typing import Any
 
 import httpx
 
-from kvgate._discovery.credentials import load_access
-from kvgate._discovery.slices import Slices
+from kvgate._discovery.k8s.credentials import load_access
+from kvgate._discovery.k8s.slices import Slices
 from kvgate._discovery.source import Source, Unavailable, Update
 from kvgate._support.connection_errors import explain
 
