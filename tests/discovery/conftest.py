@@ -10,12 +10,12 @@ from tests.discovery.mock_apiserver import MockApiServer
 
 @pytest.fixture(autouse=True)
 def isolated(monkeypatch, tmp_path):
-    """Quick, and blind to any cluster that the tests happen to run in."""
+    """Shortens the waits, and hides any real cluster that the tests happen to run in."""
     monkeypatch.delenv("KUBECONFIG", raising=False)
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
     monkeypatch.setattr(credentials, "SERVICE_ACCOUNT", tmp_path)
-    monkeypatch.setattr(watch, "FIRST_PAUSE_SECONDS", 0.01)
-    monkeypatch.setattr(watch, "LAST_PAUSE_SECONDS", 0.05)
+    monkeypatch.setattr(watch, "MIN_RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(watch, "MAX_RETRY_SECONDS", 0.05)
     monkeypatch.setattr(dns, "POLL_SECONDS", 0.01)
 
 

@@ -24,8 +24,10 @@ class MockApiServer:
     def __init__(self):
         self.slices, self.version = {}, 1
         self.token = "first-token"
-        #: A status and a body to answer with, in place of the truth; for watches alone if `lists` is set.
-        self.answer, self.lists = None, False
+        #: A status and a body to answer with, in place of the real reply.
+        self.answer = None
+        #: Whether `answer` applies only to watches.
+        self.answers_lists_normally = False
         #: The query of each request.
         self.asked = []
         self._watches = []
@@ -50,16 +52,16 @@ class MockApiServer:
     def times_listed(self):
         return sum("watch" not in query for query in self.asked)
 
-    def put(self, item, tell=True):
+    def put(self, item, notify=True):
         kind = "MODIFIED" if item["metadata"]["name"] in self.slices else "ADDED"
         self.slices[item["metadata"]["name"]] = item
-        if tell:
-            self.tell(kind, item)
+        if notify:
+            self.send_event(kind, item)
 
     def delete(self, name):
-        self.tell("DELETED", self.slices.pop(name))
+        self.send_event("DELETED", self.slices.pop(name))
 
-    def tell(self, kind, item):
+    def send_event(self, kind, item):
         self.version += 1
         item.setdefault("metadata", {})["resourceVersion"] = str(self.version)
         line = json.dumps({"type": kind, "object": item}).encode() + b"\n"
@@ -78,7 +80,7 @@ class MockApiServer:
         assert request.query["labelSelector"] == "kubernetes.io/service-name=engine"
         if request.headers.get("authorization") != (self.token and f"Bearer {self.token}"):
             return web.json_response({"message": "Unauthorized"}, status=401)
-        if self.answer and (is_watch or not self.lists):
+        if self.answer and (is_watch or not self.answers_lists_normally):
             return web.Response(status=self.answer[0], text=self.answer[1])
         if not is_watch:
             metadata = {"resourceVersion": str(self.version)}

@@ -1,11 +1,13 @@
-"""Proving who asks, over TLS."""
+"""How the gateway proves who it is to the API server, over TLS."""
 
 import base64
+import json
+import os
 import ssl
 
 import pytest
 import trustme
-from kvgate._discovery.k8s.credentials import load_access
+from kvgate._discovery.k8s.credentials import Credentials
 from kvgate._discovery.source import Unavailable
 
 from tests.discovery.mock_apiserver import MockApiServer
@@ -70,6 +72,36 @@ async def test_a_client_certificate_is_presented(secure, followed, kubeconfig):
     assert await until(lambda: published) == [[]]
 
 
+async def test_a_plugins_client_certificate_is_presented(secure, followed, kubeconfig):
+    api, client = await secure(wants_certificate=True), CA.issue_cert("gateway.test")
+    status = {
+        "clientCertificateData": client.cert_chain_pems[0].bytes().decode(),
+        "clientKeyData": client.private_key_pem.bytes().decode(),
+    }
+    plugin = {
+        "apiVersion": "client.authentication.k8s.io/v1",
+        "command": "printf",
+        "args": ["%s", json.dumps({"status": status})],
+    }
+    kubeconfig(
+        {"server": f"https://127.0.0.1:{api.port}", "certificate-authority": "ca.crt"}, {"exec": plugin}
+    )
+    published = followed()
+    assert await until(lambda: published) == [[]]
+
+
+async def test_of_several_kubeconfig_files_the_first_sets_the_context(monkeypatch, tmp_path):
+    for name in ("first", "second"):
+        config = {
+            "current-context": name,
+            "contexts": [{"name": name, "context": {"cluster": name}}],
+            "clusters": [{"name": name, "cluster": {"server": f"https://{name}.test"}}],
+        }
+        (tmp_path / name).write_text(json.dumps(config))
+    monkeypatch.setenv("KUBECONFIG", f"{tmp_path / 'first'}{os.pathsep}{tmp_path / 'second'}")
+    assert (await Credentials().load()).server == "https://first.test"
+
+
 async def test_a_server_with_the_wrong_certificate_gets_no_token(secure, followed, kubeconfig, caplog):
     api = await secure("other.test")
     kubeconfig({"server": f"https://127.0.0.1:{api.port}", "certificate-authority": "ca.crt"}, {"token": "t"})
@@ -82,16 +114,16 @@ async def test_a_server_with_the_wrong_certificate_gets_no_token(secure, followe
 @pytest.mark.parametrize(
     ("user", "cause"),
     [
-        ({"exec": {"command": "aws"}}, "uses `exec`, which is not supported"),
+        ({"auth-provider": {"name": "gcp"}}, "uses `auth-provider`, which is not supported"),
         ({"tokenFile": "missing"}, "cannot read .*missing: No such file"),
         ({"token": "two\nlines"}, "not one word"),
         ({"client-certificate-data": "bm8="}, "certificate or key .* not usable"),
     ],
 )
-def test_a_user_that_cannot_be_used_is_explained(kubeconfig, user, cause):
+async def test_a_user_that_cannot_be_used_is_explained(kubeconfig, user, cause):
     kubeconfig({"server": "https://127.0.0.1:1"}, user)
     with pytest.raises(Unavailable, match=cause):
-        load_access()
+        await Credentials().load()
 
 
 @pytest.mark.parametrize(
@@ -104,9 +136,9 @@ def test_a_user_that_cannot_be_used_is_explained(kubeconfig, user, cause):
         ('token: "secret', "not a valid kubeconfig$"),
     ],
 )
-def test_a_kubeconfig_that_cannot_be_used_is_explained(monkeypatch, tmp_path, text, cause):
+async def test_a_kubeconfig_that_cannot_be_used_is_explained(monkeypatch, tmp_path, text, cause):
     if text is not None:
         (tmp_path / "config").write_text(text)
         monkeypatch.setenv("KUBECONFIG", str(tmp_path / "config"))
     with pytest.raises(Unavailable, match=cause):
-        load_access()
+        await Credentials().load()

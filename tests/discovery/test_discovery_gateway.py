@@ -15,7 +15,7 @@ from tests.gateway.mock_engine import MockEngine
 
 @pytest.fixture
 def pod(stack, api):
-    """Starts a replica, and gives its URL and a function that lists it. Loopback tells them apart by port."""
+    """Starts a replica, and gives its URL and a function that lists it. Replicas differ only by port."""
 
     def start():
         server = SimServer({"model": "m", "step_ms": 2, "prefill_us": 2}, "127.0.0.1", 0)
@@ -75,12 +75,12 @@ async def test_the_only_pod_is_replaced_in_one_change_with_no_request_refused(st
         pytest.fail("the new pod never served")
 
     asking = asyncio.gather(*(ask_until_moved() for _ in range(4)))
-    # Unheard, so that both changes come in the list that follows.
+    # The watch is not told of these two changes, so that both come in the list that follows.
     send, api.send = api.send, lambda _: None
     show_new("new")
     show_old("old", ready=False, terminating=True)
     api.send = send
-    api.tell("ERROR", {"code": 410})
+    api.send_event("ERROR", {"code": 410})
     await asking
 
 

@@ -1,4 +1,4 @@
-"""Spellings, and what a set of slices means."""
+"""How a source is spelled, and which replicas a set of EndpointSlices stands for."""
 
 import pytest
 from kvgate._discovery import Found, check_source
@@ -39,7 +39,7 @@ def test_a_source_has_one_spelling(given, usual):
         ("dns://user:password@engine:80", "expected dns://NAME:PORT$"),
     ],
 )
-def test_a_bad_source_is_told_its_form(given, cause):
+def test_the_error_for_a_bad_source_shows_the_right_form(given, cause):
     with pytest.raises(ValueError, match=cause):
         check_source(given)
 
@@ -74,7 +74,7 @@ def test_a_pod_is_listed_in_one_family():
     named = endpoint_slice("named", endpoint("engine.test"), family="FQDN")
     assert replicas(six, named) == [Found("http://[fd00::1]:8000")]
     assert replicas(six, endpoint_slice("four", endpoint(A, "pod"))) == [Found(f"http://{A}:8000")]
-    # Its IPv4 address is on the way.
+    # An empty IPv4 slice shows that the pod will get an IPv4 address, so its IPv6 one is not used.
     assert replicas(six, endpoint_slice("four", ports={})) == []
 
 
@@ -89,14 +89,14 @@ def test_a_pod_is_listed_in_one_family():
         ("k8s+https://llm/engine", {"http": 1, "https": 2}, Found(f"https://{A}:2", "engine.llm.svc")),
     ],
 )
-def test_the_port_is_chosen(source, ports, expected):
+def test_the_port_is_the_one_named_or_the_only_one_or_http(source, ports, expected):
     assert replicas(endpoint_slice("s", endpoint(A), ports=ports), source=source) == [expected]
 
 
 @pytest.mark.parametrize("port", ["", ":80", ":web"])
-def test_a_port_that_is_not_there_is_told_those_that_are(port):
+def test_the_error_for_a_missing_port_lists_the_pods_ports(port):
     item = endpoint_slice("s", endpoint(A), ports={"api": 8000, "metrics": 9000})
-    assert "(api 8000, metrics 9000)" in replicas(item, source=f"k8s://llm/engine{port}")
+    assert "(api 8000, metrics 9000)" in replicas(item, source=f"k8s://llm/engine{port}").reason
 
 
 def test_a_named_port_may_differ_between_pods():
@@ -104,7 +104,7 @@ def test_a_named_port_may_differ_between_pods():
     assert replicas(old, new) == [Found(f"http://{A}:1"), Found(f"http://{B}:2")]
 
 
-def test_only_what_is_held_counts_towards_the_bound(monkeypatch):
+def test_a_replaced_slice_no_longer_counts_towards_the_bound(monkeypatch):
     monkeypatch.setattr(slices, "MAX_ENTRIES", 3)
     same = [endpoint_slice("s", endpoint(A), endpoint(B))] * 3
     assert len(replicas(*same)) == 2

@@ -5,7 +5,7 @@ import json
 
 import pytest
 from kvgate._discovery import Found
-from kvgate._discovery.k8s import watch
+from kvgate._discovery.k8s import api_server, watch
 
 from tests.discovery.mock_apiserver import endpoint, endpoint_slice
 from tests.gateway.harness import until
@@ -13,8 +13,8 @@ from tests.gateway.harness import until
 A, B = Found("http://10.0.0.1:8000"), Found("http://10.0.0.2:8000")
 
 
-def add_b(api, tell=True):
-    api.put(endpoint_slice("b", endpoint("10.0.0.2")), tell)
+def add_b(api, notify=True):
+    api.put(endpoint_slice("b", endpoint("10.0.0.2")), notify)
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ async def test_changes_come_by_watch_and_only_changes_are_published(api, publish
 
 
 async def test_an_ended_watch_resumes_from_its_bookmark(api, published):
-    api.tell("BOOKMARK", {})
+    api.send_event("BOOKMARK", {})
     api.send(None)
     await until(lambda: len(api.asked) == 3)
     assert [query.get("resourceVersion") for query in api.asked] == [None, "2", "3"]
@@ -48,21 +48,21 @@ async def test_an_ended_watch_resumes_from_its_bookmark(api, published):
 @pytest.mark.parametrize("as_event", [True, False], ids=["event", "status"])
 async def test_a_version_that_is_gone_means_a_new_list_and_no_outage(api, published, as_event):
     api.slices.clear()
-    add_b(api, tell=False)
+    add_b(api, notify=False)
     if as_event:
-        api.tell("ERROR", {"code": 410})
+        api.send_event("ERROR", {"code": 410})
     else:
-        api.answer, api.lists = (410, "{}"), True
+        api.answer, api.answers_lists_normally = (410, "{}"), True
         api.send(None)
     await until(lambda: published == [[A], [B]])
 
 
 async def test_a_silent_watch_is_given_up(api, followed, monkeypatch):
-    monkeypatch.setattr(watch, "WATCH_SECONDS", 0)
-    monkeypatch.setattr(watch, "ANSWER_SECONDS", 0.3)
+    monkeypatch.setattr(api_server, "WATCH_SECONDS", 0)
+    monkeypatch.setattr(api_server, "ANSWER_SECONDS", 0.3)
     published = followed()
     await until(lambda: api.watched)
-    add_b(api, tell=False)
+    add_b(api, notify=False)
     await until(lambda: [B] in published)
 
 
@@ -77,29 +77,32 @@ async def test_a_silent_watch_is_given_up(api, followed, monkeypatch):
     ],
     ids=["forbidden", "proxy", "not-json", "wrong-shape", "too-large"],
 )
-async def test_an_outage_is_told_once_and_heals(api, published, caplog, monkeypatch, answer, cause):
-    monkeypatch.setattr(watch, "MAX_BYTES", 4096)
+async def test_an_outage_is_logged_once_and_ends_with_the_next_list(
+    api, published, caplog, monkeypatch, answer, cause
+):
+    monkeypatch.setattr(api_server, "MAX_MESSAGE_BYTES", 4096)
     api.answer = answer
     api.send(None)
     await until(lambda: api.times_listed >= 4)
     assert published == [[A], None]
-    assert caplog.text.count(cause) in (1, 2)  # The watch's fault, and the list's if it reads otherwise.
+    # Once for the watch, and once more if the failure of the list is worded differently.
+    assert caplog.text.count(cause) in (1, 2)
     api.answer = None
     await until(lambda: published == [[A], None, [A]])
 
 
 @pytest.mark.parametrize("answer", [(500, ""), (410, ""), (200, "")], ids=["fails", "gone", "ends-at-once"])
-async def test_a_watch_that_never_holds_is_retried_ever_more_slowly(api, followed, monkeypatch, answer):
-    monkeypatch.setattr(watch, "FIRST_PAUSE_SECONDS", 0.04)
-    monkeypatch.setattr(watch, "LAST_PAUSE_SECONDS", 60)
-    api.answer, api.lists = answer, True
+async def test_a_watch_that_keeps_failing_is_retried_ever_more_slowly(api, followed, monkeypatch, answer):
+    monkeypatch.setattr(watch, "MIN_RETRY_SECONDS", 0.04)
+    monkeypatch.setattr(watch, "MAX_RETRY_SECONDS", 60)
+    api.answer, api.answers_lists_normally = answer, True
     began = asyncio.get_running_loop().time()
     followed()
     await until(lambda: len(api.asked) - api.times_listed >= 5)
     assert asyncio.get_running_loop().time() - began > 0.02 * (1 + 2 + 4 + 8)
 
 
-async def test_a_slow_taker_gets_the_last_list_and_then_the_outage(api, followed):
+async def test_a_slow_consumer_gets_the_last_list_and_then_the_outage(api, followed):
     done = asyncio.Event()
     published = followed(then=done.wait)
     await until(lambda: api.watched and published)

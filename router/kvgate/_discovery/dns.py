@@ -4,7 +4,7 @@ import asyncio
 import socket
 from collections.abc import Callable
 
-from kvgate._discovery.source import Source, Update
+from kvgate._discovery.source import Outage, Source, Update
 
 #: The system's resolver does not tell a record's time to live.
 POLL_SECONDS = 5.0
@@ -17,14 +17,17 @@ async def watch(source: Source, report: Callable[[Update], None]) -> None:
 
 
 async def _look_up(source: Source) -> Update:
-    # The resolver's own timeouts end this. One of ours would only abandon its thread, and start another.
+    # The resolver has its own timeouts. A timeout here could not stop its thread, so threads would pile up.
     try:
         records = await asyncio.get_running_loop().getaddrinfo(
             source.name, source.port, type=socket.SOCK_STREAM
         )
     except OSError as error:
-        return error.strerror or repr(error)
-    # A replica with an address in each family would be given its budget twice.
-    chosen = [record for record in records if record[0] == socket.AF_INET] or records
-    places = sorted({(str(record[4][0]), int(record[4][1])) for record in chosen})
-    return [source.found(host, port) for host, port in places] or "the name has no address"
+        return Outage(error.strerror or repr(error))
+    # A replica with both an IPv4 and an IPv6 address would be given its budget twice.
+    addresses = [address for family, *_, address in records if family == socket.AF_INET]
+    addresses = addresses or [address for *_, address in records]
+    if not addresses:
+        return Outage("the name has no address")
+    unique = sorted({(str(host), int(port)) for host, port, *_ in addresses})
+    return [source.found(host, port) for host, port in unique]

@@ -1,10 +1,11 @@
-"""How a source is spelled, and what it yields."""
+"""A source of replicas: how `--discover` spells it, and what following it yields."""
 
 import re
 from dataclasses import dataclass
 
 from kvgate._support.process import address
 
+#: A name as Kubernetes allows it.
 _LABEL = r"[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?"
 _FORMS = {
     "k8s": re.compile(rf"(?P<namespace>{_LABEL})/(?P<name>{_LABEL})(?::(?P<port>{_LABEL}))?"),
@@ -12,28 +13,45 @@ _FORMS = {
     "dns": re.compile(r"(?P<name>[\w-]{1,63}(?:\.[\w-]{1,63})*\.?):(?P<port>\d{1,10})", re.ASCII),
 }
 _EXPECTED = {"k8s": "k8s://NAMESPACE/SERVICE[:PORT]", "dns": "dns://NAME:PORT"}
+_MAX_PORT = 65_535
 
 
 @dataclass(frozen=True)
 class Found:
+    """A replica that a source lists."""
+
     url: str
     #: The name that its certificate and `Host` header have, where that is not the URL's.
     server_name: str | None = None
+    #: Whether it must get no new requests, because its pod is terminating or is not ready.
     draining: bool = False
 
 
-#: The whole list, or why it cannot be had.
-Update = list[Found] | str
+@dataclass(frozen=True)
+class Outage:
+    """A source gives no list at present."""
+
+    #: In words for an operator.
+    reason: str
+
+
+#: What a source reports: its whole list, or an outage.
+Update = list[Found] | Outage
 
 
 class Unavailable(Exception):
-    """Why a source gives no list, in words for an operator."""
+    """A failure whose message becomes the reason of an `Outage`."""
 
 
 @dataclass(frozen=True)
 class Source:
+    """One parsed `--discover` value."""
+
+    #: `k8s` or `dns`.
     kind: str
+    #: Whether its replicas serve HTTPS.
     tls: bool
+    #: The name of the Service, or the DNS name.
     name: str
     #: A number, or the name of a Service's port.
     port: int | str | None
@@ -48,15 +66,18 @@ class Source:
         if not (match := _FORMS[kind].fullmatch(rest.removesuffix("/"))):
             raise ValueError(f"expected {_EXPECTED[kind]}")
         port = int(match["port"]) if (match["port"] or "").isdigit() else match["port"]
-        if isinstance(port, int) and not 0 < port < 65_536:
-            raise ValueError(f"a port must be from 1 to 65535, got {port}")
+        if isinstance(port, int) and not 1 <= port <= _MAX_PORT:
+            raise ValueError(f"a port must be from 1 to {_MAX_PORT}, got {port}")
         return cls(kind, scheme != kind, match["name"], port, match.groupdict().get("namespace"))
 
     def __str__(self) -> str:
         place = f"{self.namespace}/{self.name}" if self.namespace else self.name
-        return f"{self.kind}{'+https' * self.tls}://{place}{f':{self.port}' if self.port else ''}"
+        scheme = f"{self.kind}+https" if self.tls else self.kind
+        port = f":{self.port}" if self.port else ""
+        return f"{scheme}://{place}{port}"
 
     def found(self, host: str, port: int, draining: bool = False) -> Found:
+        """The replica at one of this source's addresses."""
         # A certificate cannot name addresses that come and go, so it is checked against the stable name.
         name = f"{self.name}.{self.namespace}.svc" if self.namespace else self.name.removesuffix(".")
         return Found(address(host, port, self.tls), name if self.tls else None, draining)

@@ -4,22 +4,24 @@ import ipaddress
 from dataclasses import dataclass
 from typing import Any
 
-from kvgate._discovery.source import Source, Unavailable, Update
+from kvgate._discovery.source import Outage, Source, Unavailable, Update
 
-#: Slices and endpoints together: several times what a gateway can serve, in both families.
+#: The most slices and endpoints that are kept, together. It is several times the replicas that a gateway
+#: can serve, even if each has both an IPv4 and an IPv6 address.
 MAX_ENTRIES = 32_768
 
 
 @dataclass(frozen=True, slots=True)
 class _Endpoint:
     address: str
-    pod: str | None
+    pod_uid: str | None
     ready: bool
     terminating: bool
 
 
 @dataclass(frozen=True, slots=True)
 class _Slice:
+    #: `IPv4` or `IPv6`.
     family: str
     #: TCP ports, by name. A Service's only port may have the empty name.
     ports: dict[str, int]
@@ -27,6 +29,8 @@ class _Slice:
 
 
 class Slices:
+    """The present EndpointSlices of one Service. `put` and `drop` take a slice as JSON."""
+
     def __init__(self, source: Source) -> None:
         self._source = source
         self._slices: dict[str, _Slice] = {}
@@ -52,23 +56,39 @@ class Slices:
             self._entries -= 1 + len(old.endpoints)
 
     def replicas(self) -> Update:
-        # A dual-stack Service lists each pod in both families. The choice is made for the whole Service, so
-        # a pod keeps its URL whichever slice comes first, and every gateway knows it by the same one.
-        slices = [s for s in self._slices.values() if s.family == "IPv4"] or list(self._slices.values())
-        slices = [s for s in slices if s.endpoints]
-        listed = [(e, port) for s in slices if (port := self._port(s.ports)) for e in s.endpoints]
+        slices = [part for part in self._in_one_family() if part.endpoints]
+        listed = [
+            (endpoint, port)
+            for part in slices
+            if (port := self._port(part.ports))
+            for endpoint in part.endpoints
+        ]
         if slices and not listed:
-            ports = {f"{name} {number}".strip() for s in slices for name, number in s.ports.items()}
-            offered = ", ".join(sorted(ports)) or "none"
-            return f"end the source with :PORT, by name or number, for one of the pods' TCP ports ({offered})"
+            return _no_such_port(slices)
         # A pod that moves between slices is in both for a while, and one copy may be stale. Termination is
-        # never undone, so that copy is the newer. Another pod that has taken over the address is unaffected.
-        leaving = {(e.address, e.pod) for e, _ in listed if e.terminating}
-        serving = {(e.address, port) for e, port in listed if e.ready and (e.address, e.pod) not in leaving}
-        places = sorted({(e.address, port) for e, port in listed})
-        return [self._source.found(*place, draining=place not in serving) for place in places]
+        # never undone, so a copy that says so is the newer. A new pod at the same address is not affected.
+        terminating = {(endpoint.address, endpoint.pod_uid) for endpoint, _ in listed if endpoint.terminating}
+        serving = {
+            (endpoint.address, port)
+            for endpoint, port in listed
+            if endpoint.ready and (endpoint.address, endpoint.pod_uid) not in terminating
+        }
+        return [
+            self._source.found(host, port, draining=(host, port) not in serving)
+            for host, port in sorted({(endpoint.address, port) for endpoint, port in listed})
+        ]
+
+    def _in_one_family(self) -> list[_Slice]:
+        """A dual-stack Service lists each pod under both IPv4 and IPv6.
+
+        The choice is made for the whole Service, so that a pod keeps its URL whichever of its slices comes
+        first, and every gateway knows it by the same one.
+        """
+        ipv4 = [part for part in self._slices.values() if part.family == "IPv4"]
+        return ipv4 or list(self._slices.values())
 
     def _port(self, ports: dict[str, int]) -> int | None:
+        """The one of a slice's ports that the source means, if it has that one."""
         wanted = self._source.port
         if isinstance(wanted, int):
             # A headless Service need not declare any port.
@@ -78,13 +98,19 @@ class Slices:
         return ports.get(wanted or ("https" if self._source.tls else "http"))
 
 
+def _no_such_port(slices: list[_Slice]) -> Outage:
+    ports = {f"{name} {number}".strip() for part in slices for name, number in part.ports.items()}
+    offered = ", ".join(sorted(ports)) or "none"
+    return Outage(f"end the source with :PORT, by name or number, for one of the pods' TCP ports ({offered})")
+
+
 def _read_endpoint(endpoint: dict[str, Any]) -> _Endpoint:
     conditions = endpoint.get("conditions") or {}
     return _Endpoint(
         # Any further addresses are the same pod's.
         str(ipaddress.ip_address(endpoint["addresses"][0])),
         (endpoint.get("targetRef") or {}).get("uid"),
-        # The API has an unset `ready` mean true.
+        # In the API, an unset `ready` means true.
         ready=conditions.get("ready") is not False,
         terminating=conditions.get("terminating") is True,
     )

@@ -1,151 +1,87 @@
-"""Lists and watches a Service's EndpointSlices, which needs no other right."""
+"""Keeps up with a Service's EndpointSlices: lists them once, then watches for changes from that version."""
 
 import asyncio
 import contextlib
-import json
 import random
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from typing import Any
 
 import httpx
 
-from kvgate._discovery.k8s.credentials import load_access
+from kvgate._discovery.k8s.api_server import ApiServer, VersionGone
 from kvgate._discovery.k8s.slices import Slices
-from kvgate._discovery.source import Source, Unavailable, Update
+from kvgate._discovery.source import Outage, Source, Unavailable, Update
 from kvgate._support.connection_errors import explain
 
-#: The server is asked to end each watch after this long. One that outlasts it is a dead connection, which
-#: would otherwise look just like a quiet Service.
-WATCH_SECONDS = 30
-ANSWER_SECONDS = 10.0
-#: The least and the most time from the start of one attempt to the start of the next.
-FIRST_PAUSE_SECONDS, LAST_PAUSE_SECONDS = 0.25, 8.0
-#: For a list, or one event.
-MAX_BYTES = 16 << 20
-
-
-class _Gone(Exception):
-    """The server no longer has the changes since our version."""
+#: The time from the start of one watch or failed list to the start of the next doubles between these bounds.
+MIN_RETRY_SECONDS = 0.25
+MAX_RETRY_SECONDS = 8.0
+_MAX_QUOTED_CHARS = 200
 
 
 async def watch(source: Source, report: Callable[[Update], None]) -> None:
-    watcher, pause = _Watcher(source, report), FIRST_PAUSE_SECONDS
+    """Reports the replicas after each change, and an outage after each failure, until cancelled."""
+    watcher, interval = _Watcher(source, report), MIN_RETRY_SECONDS
     while True:
         began = time.monotonic()
-        try:
-            await watcher.run_once()
-        except Exception as error:
-            # No reply, however odd, may end discovery. After any failure the list is read again, since a
-            # server restored from a backup would accept our version and never send what it has lost.
-            watcher.version = None
-            if not isinstance(error, _Gone):
-                report(_describe(error))
+        await watcher.follow_one_watch()
         lasted = time.monotonic() - began
-        if lasted > LAST_PAUSE_SECONDS:
-            pause = FIRST_PAUSE_SECONDS
-        # Jittered, so that gateways do not all return to a restarted server at once.
-        await asyncio.sleep(max(0, pause * random.uniform(0.5, 1) - lasted))
-        pause = min(2 * pause, LAST_PAUSE_SECONDS)
+        if lasted > MAX_RETRY_SECONDS:
+            interval = MIN_RETRY_SECONDS
+        # The jitter keeps gateways from all returning to a restarted server at once.
+        await asyncio.sleep(max(0, interval * random.uniform(0.5, 1) - lasted))
+        interval = min(2 * interval, MAX_RETRY_SECONDS)
 
 
 class _Watcher:
+    """A copy of the Service's slices, and the version of the server's state that it reflects."""
+
     def __init__(self, source: Source, report: Callable[[Update], None]) -> None:
-        #: Where the next watch resumes, or `None` if a list must come first.
-        self.version: str | None = None
         self._source = source
         self._report = report
+        self._server = ApiServer(source)
         self._slices = Slices(source)
+        #: The `resourceVersion` at which the next watch resumes, or `None` if a list must come first.
+        self._version: str | None = None
 
-    async def run_once(self) -> None:
-        if self.version is None:
-            await self._list()
-        query = {
-            "watch": "true",
-            "resourceVersion": self.version,
-            "allowWatchBookmarks": "true",
-            "timeoutSeconds": WATCH_SECONDS,
-        }
-        async with asyncio.timeout(WATCH_SECONDS + ANSWER_SECONDS), self._get(query) as reply:
-            async for line in _lines(reply):
-                self._apply(json.loads(line))
+    async def follow_one_watch(self) -> None:
+        """Returns when the watch ends or anything fails. No reply, however odd, may end discovery."""
+        try:
+            if self._version is None:
+                self._version = await self._list()
+            async with contextlib.aclosing(self._server.watch_slices(self._version)) as events:
+                async for event in events:
+                    self._apply(event)
+        except VersionGone:
+            self._version = None
+        except Exception as error:
+            # Any failure leads to a new list. A server that was restored from a backup would accept our
+            # version, and never send the changes that it has lost.
+            self._version = None
+            self._report(Outage(_describe(error)))
 
-    async def _list(self) -> None:
-        async with asyncio.timeout(ANSWER_SECONDS), self._get({}) as reply:
-            listing = json.loads(await _body(reply))
+    async def _list(self) -> str:
+        """Replaces the slices, and returns their version."""
+        listing = await self._server.list_slices()
         self._slices = Slices(self._source)
         for item in listing["items"] or []:
             self._slices.put(item)
-        self.version = listing["metadata"]["resourceVersion"]
+        version: str = listing["metadata"]["resourceVersion"]
         self._report(self._slices.replicas())
+        return version
 
     def _apply(self, event: dict[str, Any]) -> None:
-        kind, item = event["type"], event["object"]
-        if kind == "ERROR":
-            raise _Gone if item.get("code") == 410 else self._refusal(item.get("code"), item)
-        self.version = item["metadata"]["resourceVersion"]
-        if kind != "BOOKMARK":
-            (self._slices.drop if kind == "DELETED" else self._slices.put)(item)
-            self._report(self._slices.replicas())
-
-    @contextlib.asynccontextmanager
-    async def _get(self, query: dict[str, Any]) -> AsyncIterator[httpx.Response]:
-        access = load_access()
-        async with (
-            httpx.AsyncClient(
-                base_url=access.server,
-                verify=access.tls,
-                timeout=httpx.Timeout(ANSWER_SECONDS, read=None),
-                # A proxy that is set for the internet does not lead to the cluster.
-                trust_env=False,
-            ) as http,
-            http.stream(
-                "GET",
-                f"/apis/discovery.k8s.io/v1/namespaces/{self._source.namespace}/endpointslices",
-                params={"labelSelector": f"kubernetes.io/service-name={self._source.name}"} | query,
-                headers={"authorization": f"Bearer {access.token}"} if access.token else {},
-                extensions={"sni_hostname": access.server_name} if access.server_name else {},
-            ) as reply,
-        ):
-            if reply.status_code == 410 and query:
-                raise _Gone
-            if not reply.is_success:
-                status = {}
-                with contextlib.suppress(ValueError, TypeError):
-                    status = dict(json.loads(await _body(reply)))
-                raise self._refusal(reply.status_code, status)
-            yield reply
-
-    def _refusal(self, code: object, status: dict[str, Any]) -> Unavailable:
-        message = f"the API server answered {code} {str(status.get('message', ''))[:300]}".strip()
-        if code == 403:
-            message += f". Allow list and watch of endpointslices in the namespace {self._source.namespace}"
-        return Unavailable(message)
-
-
-async def _body(reply: httpx.Response) -> bytearray:
-    body = bytearray()
-    async for chunk in reply.aiter_bytes():
-        body += chunk
-        _check_size(body)
-    return body
-
-
-async def _lines(reply: httpx.Response) -> AsyncIterator[bytearray]:
-    """httpx's own would buffer a line of any length."""
-    rest = bytearray()
-    async for chunk in reply.aiter_bytes():
-        rest += chunk
-        _check_size(rest)
-        if b"\n" in chunk:
-            *lines, rest = rest.split(b"\n")
-            for line in filter(None, lines):
-                yield line
-
-
-def _check_size(buffer: bytearray) -> None:
-    if len(buffer) > MAX_BYTES:
-        raise Unavailable(f"the API server sent over {MAX_BYTES} bytes at once")
+        item = event["object"]
+        self._version = item["metadata"]["resourceVersion"]
+        # A bookmark only moves the version on, so that a quiet Service's version does not expire.
+        if event["type"] == "BOOKMARK":
+            return
+        if event["type"] == "DELETED":
+            self._slices.drop(item)
+        else:
+            self._slices.put(item)
+        self._report(self._slices.replicas())
 
 
 def _describe(error: Exception) -> str:
@@ -153,4 +89,5 @@ def _describe(error: Exception) -> str:
         return str(error)
     if isinstance(error, httpx.HTTPError | OSError):
         return f"no answer from the API server: {explain(error) or 'the connection broke'}"
-    return f"the API server's reply is not understood: {type(error).__name__}: {str(error)[:200]}"
+    quoted = str(error)[:_MAX_QUOTED_CHARS]
+    return f"the API server's reply is not understood: {type(error).__name__}: {quoted}"
