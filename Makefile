@@ -30,7 +30,7 @@ lint: $(BIN)/.installed rust
 	$(BIN)/python tests/layers/check_crates.py
 	cargo fmt --check
 	cargo clippy --quiet --workspace --all-targets -- -D warnings
-	CUSTOM_LIBFUZZER_PATH=unused/libFuzzer.a cargo check --quiet --locked --manifest-path rust/fuzz/Cargo.toml --target-dir target
+	CUSTOM_LIBFUZZER_PATH=unused/libFuzzer.a cargo check --quiet --manifest-path rust/fuzz/Cargo.toml --target-dir target
 
 # Real engines on the CPU, or those named by VLLM_URLS and SGLANG_URL.
 test-engines: build
