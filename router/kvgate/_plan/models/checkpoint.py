@@ -8,26 +8,33 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import httpx
-
 from kvgate._support.errors import UserError
 
-# Older ModelOpt checkpoints declare their quantisation, FP8 KV included, only in this file.
+#: Older ModelOpt checkpoints declare their quantisation, FP8 KV included, only in this file.
 _MODELOPT_FILE = "hf_quant_config.json"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-# A clone made without Git LFS has pointers of about 130 bytes in place of the weights.
-_LARGEST_POINTER = 1024
+#: A clone made without Git LFS has pointers of about 130 bytes in place of the weights.
+_MAX_POINTER_BYTES = 1024
+#: A repository often has the same weights in several formats. An engine loads only the first of these.
+_WEIGHT_FORMATS = (
+    r"(?!consolidated|adapter).*\.safetensors",
+    r"consolidated.*\.safetensors",
+    r"pytorch_model.*\.bin",
+)
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model's files, as far as a plan reads them."""
+
     name: str
     config: Mapping[str, Any]
+    #: The size of the weight files, if they could be seen.
     file_bytes: int | None = None
-    """The size of the weight files, where they could be seen."""
 
 
 def read_checkpoint(model: str) -> Checkpoint:
+    """`model` is a folder, the path of a config file, or a name on the Hub."""
     path = Path(os.path.expanduser(model))
     if model and os.path.isdir(path):
         return _from_folder(model, path / "config.json")
@@ -64,61 +71,23 @@ def _indexed_bytes(folder: Path) -> int | None:
 
 
 def _from_hub(name: str) -> Checkpoint:
-    endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
-    token = os.environ.get("HF_TOKEN", "").strip()
-    if not (token.isascii() and token.isprintable()):
-        raise UserError("HF_TOKEN holds characters that no token has.")
-    headers = {"authorization": f"Bearer {token}"} if token else {}
-    try:
-        with httpx.Client(base_url=endpoint, headers=headers, follow_redirects=True, timeout=20) as hub:
-            reply = hub.get(f"/{name}/resolve/main/config.json")
-            if not reply.is_success:
-                raise UserError(_refusal(name, reply, has_token=bool(token)))
-            config = _parse(reply.content, f"config.json of {name}")
-            sizes = _listing(hub.get(f"/api/models/{name}/tree/main"))
-            if _MODELOPT_FILE in sizes:
-                reply = hub.get(f"/{name}/resolve/main/{_MODELOPT_FILE}").raise_for_status()
-                config = _with_modelopt(config, _parse(reply.content, f"{_MODELOPT_FILE} of {name}"))
-    except (httpx.HTTPError, httpx.InvalidURL) as error:
-        raise UserError(
-            f"cannot fetch {name} from {endpoint}: {str(error) or type(error).__name__}. "
-            "Check the network and HF_ENDPOINT, or give a folder with config.json."
-        ) from error
+    # Imported here, since the library takes a second to load and a folder does not need it.
+    from kvgate._plan.models.hub import HubRepository
+
+    repository = HubRepository(name)
+    config = _parse(repository.read("config.json"), f"config.json of {name}")
+    sizes = repository.file_sizes()
+    if _MODELOPT_FILE in sizes:
+        config = _with_modelopt(
+            config, _parse(repository.read(_MODELOPT_FILE), f"{_MODELOPT_FILE} of {name}")
+        )
     return Checkpoint(name, config, _weight_bytes(sizes))
 
 
-def _refusal(name: str, reply: httpx.Response, *, has_token: bool) -> str:
-    code = reply.headers.get("x-error-code")
-    token = "check that HF_TOKEN has access" if has_token else "set HF_TOKEN"
-    if code == "GatedRepo":
-        return f"{name} is gated. Accept its licence on Hugging Face and {token}."
-    if code == "EntryNotFound":
-        return f"{name} has no config.json. For a GGUF file or an adapter, name the model it was made from."
-    if reply.status_code == 403:
-        return f"access to {name} was refused (HTTP 403). If it is gated, accept its licence and {token}."
-    # The Hub answers 401 for a name that does not exist, so as not to reveal private ones.
-    if reply.status_code in (401, 404):
-        return f"no folder or Hugging Face model is named {name}. If it is private or gated, {token}."
-    return f"Hugging Face answered HTTP {reply.status_code} for {name}. Try again, or give a folder."
-
-
-def _listing(reply: httpx.Response) -> dict[str, int]:
-    """Some mirrors serve files but no listing; the weights are then counted from the config."""
-    try:
-        return {str(file["path"]): int(file["size"]) for file in reply.json()} if reply.is_success else {}
-    except (ValueError, KeyError, TypeError):
-        return {}
-
-
 def _weight_bytes(sizes: Mapping[str, int]) -> int | None:
-    # A repository often holds the same weights in several formats, of which an engine loads one.
-    for pattern in (
-        r"(?!consolidated|adapter).*\.safetensors",
-        r"consolidated.*\.safetensors",
-        r"pytorch_model.*\.bin",
-    ):
+    for pattern in _WEIGHT_FORMATS:
         found = [size for name, size in sizes.items() if re.fullmatch(pattern, name)]
-        if found and max(found) > _LARGEST_POINTER:
+        if found and max(found) > _MAX_POINTER_BYTES:
             return sum(found)
     return None
 
