@@ -18,7 +18,7 @@ RUN MATURIN_PEP517_ARGS=--locked python -m pip --python /opt/kvgate/bin/python i
 FROM python:${PYTHON}-slim-bookworm
 COPY --from=build /opt/kvgate /opt/kvgate
 ENV PATH=/opt/kvgate/bin:$PATH KVGATE_HOST=0.0.0.0 PYTHONUNBUFFERED=1
-# A number, since Kubernetes cannot check a name against runAsNonRoot.
+# The user is a number, since Kubernetes cannot check a name against runAsNonRoot.
 USER 65532:65532
 EXPOSE 8080
 ENTRYPOINT ["kvgate"]

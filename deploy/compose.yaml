@@ -9,7 +9,7 @@ x-kvgate: &kvgate
   read_only: true
   cap_drop: [ALL]
 
-# Whichever engines run, they all answer to this one name.
+# Every replica has this one DNS name, whichever profile runs. The gateway discovers them by it.
 x-replica: &replica
   networks:
     default:
@@ -52,7 +52,7 @@ services:
 
   sim:
     <<: [*kvgate, *replica]
-    # The empty name is in force only while no profile is given.
+    # The profile with the empty name is active only when no other profile is given.
     profiles: ["", sim]
     command: [sim, --host, 0.0.0.0, --port, "8000"]
     deploy:

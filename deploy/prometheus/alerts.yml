@@ -1,7 +1,7 @@
 # docs/monitoring.md says what to do about each alert.
 #
-# One job is one fleet. Its gateways all see the same engines, so figures about an engine take the max over
-# them, while their own counts of requests are summed.
+# One job is one fleet. Its gateways all see the same replicas, so a figure about a replica takes the max over
+# the gateways, while the gateways' own counts of requests are summed.
 groups:
   - name: kvgate-requests
     rules:

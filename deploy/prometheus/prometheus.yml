@@ -6,7 +6,7 @@ rule_files:
   - alerts.yml
 
 scrape_configs:
-  # List every gateway. Through a load balancer, their counters would be mixed up.
+  # List every gateway. If they were scraped through a load balancer, their counters would be mixed up.
   - job_name: kvgate
     static_configs:
       - targets: ["gateway:8080"]

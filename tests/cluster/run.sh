@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Runs the tests against a real Kubernetes control plane, installed in the folder given. A slice cannot name a
-# loopback address, so they get a network namespace; and a /var/run of their own, for a pod's credentials.
+# Runs the tests against a real Kubernetes control plane, installed in the folder given. An EndpointSlice
+# cannot name a loopback address, so the tests get a network namespace in which to add others. They also get a
+# /var/run of their own, for a pod's credentials.
 set -euo pipefail
 CLUSTER=$(realpath -m "${1:?usage: run.sh FOLDER [PYTEST ARGUMENTS]}")
 shift

@@ -8,9 +8,9 @@ from tests.cluster.control_plane import CHART
 
 pytestmark = pytest.mark.timeout(300)
 
-LEAST = {"image": "kvgate:test", "discover": ["k8s://llm/engine"]}
+MINIMAL_VALUES = {"image": "kvgate:test", "discover": ["k8s://llm/engine"]}
 SECRETS = ("apiKey", "adminKey", "backendApiKey", "backendCa", "stateUrl")
-MOST = {
+EVERY_VALUE = {
     "image": "kvgate:test",
     "imagePullSecrets": [{"name": "pull"}],
     "replicaCount": 2,
@@ -47,10 +47,10 @@ def define_service_monitors(cluster):
 
 
 def test_every_value_is_accepted_and_the_pod_is_restricted(cluster, tmp_path):
-    assert MOST.keys() == yaml.safe_load((CHART / "values.yaml").read_text()).keys()
+    assert EVERY_VALUE.keys() == yaml.safe_load((CHART / "values.yaml").read_text()).keys()
     define_service_monitors(cluster)
     rendered = tmp_path / "rendered.yaml"
-    rendered.write_text(cluster.helm("template --namespace=edge most", MOST).stdout)
+    rendered.write_text(cluster.helm("template --namespace=edge most", EVERY_VALUE).stdout)
     cluster.kubectl(f"create --validate=strict --filename={rendered}")
     pod = cluster.get("deployment/most-kvgate --namespace=edge")["spec"]["template"]["spec"]
     cluster.create("Pod", {"name": "most", "namespace": "edge"}, "--dry-run=server", spec=pod)
@@ -58,14 +58,14 @@ def test_every_value_is_accepted_and_the_pod_is_restricted(cluster, tmp_path):
     config = tmp_path / "config.yaml"
     config.write_text(cluster.get("configmap/most-kvgate --namespace=edge")["data"]["config.yaml"])
     settings = Settings(config=config)
-    assert (settings.discover, settings.queue_bytes) == (MOST["discover"], 500_000_000)
+    assert (settings.discover, settings.queue_bytes) == (EVERY_VALUE["discover"], 500_000_000)
     assert pod["terminationGracePeriodSeconds"] > 20 + settings.shutdown_timeout == 120
     variables = {variable["name"] for variable in pod["containers"][0]["env"]}
     assert len(variables & {f"KVGATE_{name.upper()}" for name in Settings.model_fields}) == len(SECRETS)
 
 
 def test_the_gateway_may_list_and_watch_slices_and_no_more(cluster):
-    cluster.helm("install --namespace=edge rights", LEAST)
+    cluster.helm("install --namespace=edge rights", MINIMAL_VALUES)
 
     def rights(account, namespace):
         command = f"auth can-i --list --namespace={namespace} --as=system:serviceaccount:edge:{account}"
@@ -87,11 +87,11 @@ def test_without_a_kubernetes_source_there_is_no_role_and_no_token(cluster):
     [
         pytest.param({}, False, id="one"),
         pytest.param({"replicaCount": 2}, True, id="two"),
-        pytest.param({"replicaCount": 2, "secrets": MOST["secrets"]}, False, id="two-with-a-store"),
+        pytest.param({"replicaCount": 2, "secrets": EVERY_VALUE["secrets"]}, False, id="two-with-a-store"),
     ],
 )
 def test_several_gateways_without_a_store_are_warned_of(cluster, values, warns):
-    output = cluster.helm("install --dry-run=server --namespace=edge notes", LEAST | values).stdout
+    output = cluster.helm("install --dry-run=server --namespace=edge notes", MINIMAL_VALUES | values).stdout
     assert ("gateways and no store" in output) == warns
 
 
@@ -108,4 +108,4 @@ def test_several_gateways_without_a_store_are_warned_of(cluster, values, warns):
     ids=["no-image", "no-replicas", "bad-source", "misspelt", "key-in-config", "half-a-secret"],
 )
 def test_a_bad_value_is_named(cluster, values, cause):
-    assert cause in cluster.helm("template a", LEAST | values, check=False).stderr
+    assert cause in cluster.helm("template a", MINIMAL_VALUES | values, check=False).stderr

@@ -62,7 +62,7 @@ class Pod:
 
 
 def start_gateway(cluster):
-    """With the chart's arguments, config file and service account."""
+    """Starts a gateway with the chart's arguments, config file and service account."""
     cluster.helm(
         "install --namespace=edge kvgate", {"image": "kvgate:test", "discover": ["k8s://llm/engine"]}
     )

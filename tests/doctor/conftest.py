@@ -11,6 +11,8 @@ from kvgate._core import SimServer
 
 @dataclass
 class Result:
+    """One run of doctor: its exit status, all that it printed, and the profile that it saved."""
+
     status: int
     raw: str
     profile: dict | None
@@ -28,6 +30,7 @@ class Result:
 
     @property
     def flags(self):
+        """The flags of the remedies, which are the most deeply indented lines."""
         return [line.strip() for line in self.raw.splitlines() if line.startswith("       ")]
 
 

@@ -1,4 +1,4 @@
-"""Pieces of logs, written around the engines' messages."""
+"""Parts of logs, made up around the engines' real messages, from which tests put whole logs together."""
 
 
 def trace(functions, message):
@@ -6,11 +6,12 @@ def trace(functions, message):
     return "\n".join(["Traceback (most recent call last):", *frames, message])
 
 
-def oom(functions, own=23.4):
+def oom(functions, own_gib=23.4):
+    """PyTorch's out-of-memory error on a full GPU, of which the engine itself uses `own_gib`."""
     return trace(
         functions,
         "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 448.00 MiB. GPU 0 has a total "
-        f"capacity of 23.57 GiB of which 60.00 MiB is free. Of the allocated memory {own - 0.5:.2f} GiB "
+        f"capacity of 23.57 GiB of which 60.00 MiB is free. Of the allocated memory {own_gib - 0.5:.2f} GiB "
         "is allocated by PyTorch, and 20.00 MiB is reserved by PyTorch but unallocated.",
     )
 
@@ -45,14 +46,15 @@ def vllm_stats(running=3, waiting=0, usage=12.5, hits=40.0):
 
 
 VLLM_LOADED = "INFO [gpu_model_runner.py:1] Model loading took 14.99 GiB and 8.1 seconds"
-VLLM_POOLED = f"{VLLM_LOADED}\nINFO [kv_cache_utils.py:1] GPU KV cache size: 40,000 tokens"
+VLLM_CACHE_ALLOCATED = f"{VLLM_LOADED}\nINFO [kv_cache_utils.py:1] GPU KV cache size: 40,000 tokens"
 VLLM_READY = (
-    f"{VLLM_POOLED}\nINFO Graph capturing finished in 9 secs\nINFO:     Application startup complete."
+    f"{VLLM_CACHE_ALLOCATED}\nINFO Graph capturing finished in 9 secs\n"
+    "INFO:     Application startup complete."
 )
 VLLM_FATAL = "ERROR [core.py:1] EngineCore encountered a fatal error."
-SGLANG_POOLED = f"{sglang_loaded()}\n[10:00:10 TP0] Memory pool end. avail mem=3.10 GB"
+SGLANG_CACHE_ALLOCATED = f"{sglang_loaded()}\n[10:00:10 TP0] Memory pool end. avail mem=3.10 GB"
 SGLANG_READY = (
-    f"{SGLANG_POOLED}\n[10:00:30 TP0] max_total_num_tokens=40000, chunked_prefill_size=4096, "
+    f"{SGLANG_CACHE_ALLOCATED}\n[10:00:30 TP0] max_total_num_tokens=40000, chunked_prefill_size=4096, "
     "max_running_requests=2049, context_len=8192\n[10:00:31] The server is fired up and ready to roll!"
 )
 SGLANG_FATAL = "[10:09:00 TP0] Scheduler hit an exception: "

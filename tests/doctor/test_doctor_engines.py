@@ -41,7 +41,7 @@ def test_a_healthy_engine_is_healthy(doctor, sim, engine):
     assert "Healthy" in result.raw
 
 
-def test_it_sends_what_it_announced_and_none_of_it_is_cached(doctor, sim):
+def test_doctor_sends_what_it_announced_and_none_of_it_is_cached(doctor, sim):
     url = sim()
     announced = doctor(url).text
     doctor(url)
@@ -55,7 +55,7 @@ def test_it_sends_what_it_announced_and_none_of_it_is_cached(doctor, sim):
 @pytest.mark.parametrize(
     ("engine", "cap"), [("vllm", "--max-num-seqs 5"), ("sglang", "--max-running-requests 6")]
 )
-def test_a_small_pool_shows_in_the_third_stage(doctor, sim, engine, cap):
+def test_a_small_kv_cache_shows_in_the_third_stage(doctor, sim, engine, cap):
     result = doctor(sim(engine=engine, kv_tokens=3072))
     assert (result.status, result.problems) == (1, [("kv_pool", "together")])
     assert "1. Raise the memory fraction" in result.text
@@ -69,7 +69,7 @@ def test_waiting_for_a_cap_on_running_requests_is_no_trouble(doctor, sim, config
     assert doctor(sim(**config)).problems == [None]
 
 
-def test_a_pool_below_the_context_shows_in_the_second_stage(doctor, sim):
+def test_a_kv_cache_below_the_context_shows_in_the_second_stage(doctor, sim):
     result = doctor(sim(engine="sglang", kv_tokens=9000, max_model_len=16384))
     assert (result.problems, result.flags[0]) == ([("kv_pool", "long")], "--context-length 8960")
 
@@ -82,7 +82,7 @@ def test_a_pool_below_the_context_shows_in_the_second_stage(doctor, sim):
         ("batch", "together", "for a batch", "max_running"),
     ],
 )
-def test_a_crash_is_placed_and_the_advice_cures_it(doctor, sim, engine, fault, stage, headline, setting):
+def test_a_crash_gets_its_cause_and_the_advice_cures_it(doctor, sim, engine, fault, stage, headline, setting):
     result = doctor(sim(engine=engine, fault=fault))
     assert result.problems == [("activations", stage)]
     assert f"most likely memory {headline}" in result.text
@@ -94,7 +94,7 @@ def test_a_crash_is_placed_and_the_advice_cures_it(doctor, sim, engine, fault, s
 @pytest.mark.parametrize(
     ("engine", "fault", "headline"), [("vllm", "prefill", "prefill"), ("sglang", "batch", "a batch")]
 )
-def test_the_log_of_the_crash_confirms_it(doctor, read_log, engine, fault, headline):
+def test_the_log_of_a_crash_gives_the_same_cause(doctor, read_log, engine, fault, headline):
     flags = f"sim --port 0 --max-model-len 2048 --engine {engine} --fault {fault}".split()
     with subprocess.Popen(
         [sys.executable, "-m", "kvgate", *flags], stdout=subprocess.PIPE, stderr=subprocess.PIPE
@@ -139,11 +139,11 @@ def test_vllm_that_dies_inside_a_stream_is_noticed(doctor, stub):
     assert DEAD in result.text
 
 
-def test_a_pool_that_a_flag_fixes_is_enlarged_by_that_flag(doctor, stub):
+def test_a_kv_cache_that_a_flag_sizes_is_enlarged_by_that_flag(doctor, stub):
     assert doctor(stub(vllm_routes())).flags == ["--num-gpu-blocks-override 192", "--max-num-seqs 5"]
 
 
-def test_prompts_are_sized_by_the_engines_count_and_leave_retractions_visible(doctor, stub):
+def test_prompts_are_sized_by_the_engines_count_and_replies_forced_by_min_tokens(doctor, stub):
     bodies = []
     doctor(stub(vllm_routes(lambda body: bodies.append(body) or completion(body))))
     assert 1800 < max(2 * body["prompt"].count(" ") + body["max_tokens"] for body in bodies) <= 2048

@@ -6,12 +6,12 @@ import pytest
 from doctor_logs import (
     NO_BLOCKS,
     NOT_ENOUGH,
+    SGLANG_CACHE_ALLOCATED,
     SGLANG_FATAL,
-    SGLANG_POOLED,
     SGLANG_READY,
+    VLLM_CACHE_ALLOCATED,
     VLLM_FATAL,
     VLLM_LOADED,
-    VLLM_POOLED,
     VLLM_READY,
     oom,
     sglang,
@@ -37,13 +37,13 @@ CASES = {
     "weights": ([vllm(), oom("load_model create_weights")], "weights startup --tensor-parallel-size 2"),
     "weights-sglang": ([sglang(), oom("load_model")], "weights startup --tp-size 4"),
     "weights-without-a-traceback": ([vllm(), oom("")], "weights startup --tensor-parallel-size 2"),
-    "weights-on-a-shared-gpu": ([vllm(), oom("load_model", own=4)], "gpu_memory startup"),
+    "weights-on-a-shared-gpu": ([vllm(), oom("load_model", own_gib=4)], "gpu_memory startup"),
     "weights-that-no-fraction-fits": (
         [sglang(), sglang_loaded(0.9), NOT_ENOUGH],
         "weights startup --tp-size 4",
     ),
-    "draft-weights-after-the-pool": (
-        [sglang(), SGLANG_POOLED, "Load weight begin. avail mem=3.00 GB", oom("load_model")],
+    "draft-weights-after-the-kv-cache": (
+        [sglang(), SGLANG_CACHE_ALLOCATED, "Load weight begin. avail mem=3.00 GB", oom("load_model")],
         "gpu_memory startup --mem-fraction-static 0.80",
     ),
     "no-blocks": ([vllm(), VLLM_LOADED, NO_BLOCKS], "kv_pool startup --gpu-memory-utilization 0.95"),
@@ -51,7 +51,7 @@ CASES = {
         [vllm(gpu_memory_utilization=0.97), VLLM_LOADED, NO_BLOCKS],
         "kv_pool startup --max-num-batched-tokens 1024",
     ),
-    "no-blocks-where-the-pool-takes-all": (
+    "no-blocks-where-the-kv-cache-takes-all": (
         [vllm("0.35.0"), VLLM_LOADED, NO_BLOCKS],
         "kv_pool startup --max-num-batched-tokens 1024",
     ),
@@ -88,24 +88,24 @@ CASES = {
         [vllm("0.21.0"), VLLM_LOADED, oom("determine_available_memory profile_cudagraph_memory")],
         "cuda_graphs startup --max-num-seqs 32",
     ),
-    "allocating-the-pool": (
-        [vllm(), VLLM_POOLED, oom("initialize_from_config initialize_kv_cache")],
+    "allocating-the-kv-cache": (
+        [vllm(), VLLM_CACHE_ALLOCATED, oom("initialize_from_config initialize_kv_cache")],
         "gpu_memory startup --gpu-memory-utilization 0.85",
     ),
     "capture": (
-        [vllm("0.20.2"), VLLM_POOLED, oom(f"{WARM_UP} capture_model _dummy_run")],
+        [vllm("0.20.2"), VLLM_CACHE_ALLOCATED, oom(f"{WARM_UP} capture_model _dummy_run")],
         "cuda_graphs startup --gpu-memory-utilization 0.87",
     ),
-    "capture-with-a-fixed-pool": (
-        [vllm(kv_cache_memory_bytes=1000), VLLM_POOLED, oom("capture_model")],
+    "capture-with-a-fixed-kv-cache": (
+        [vllm(kv_cache_memory_bytes=1000), VLLM_CACHE_ALLOCATED, oom("capture_model")],
         "cuda_graphs startup --kv-cache-memory-bytes 850",
     ),
     "capture-sglang": (
-        [sglang(), SGLANG_POOLED, CAPTURE_FAILED.format("CUDA error: out of memory")],
+        [sglang(), SGLANG_CACHE_ALLOCATED, CAPTURE_FAILED.format("CUDA error: out of memory")],
         "cuda_graphs startup --mem-fraction-static 0.80",
     ),
     "sampler": (
-        [vllm(), VLLM_POOLED, oom("_dummy_sampler_run sample"), trace(WARM_UP, SAMPLER)],
+        [vllm(), VLLM_CACHE_ALLOCATED, oom("_dummy_sampler_run sample"), trace(WARM_UP, SAMPLER)],
         "activations startup --gpu-memory-utilization 0.85",
     ),
     "sampler-in-profiling": (
@@ -116,7 +116,7 @@ CASES = {
         [vllm(), VLLM_READY, VLLM_FATAL, oom("run_busy_loop execute_model"), vllm_stats()],
         "activations serving --gpu-memory-utilization 0.85",
     ),
-    "prefill-where-the-pool-takes-all": (
+    "prefill-where-the-kv-cache-takes-all": (
         [vllm("0.35.0"), VLLM_READY, oom("execute_model")],
         "activations serving --gpu-memory-utilization 0.90",
     ),
@@ -141,11 +141,11 @@ CASES = {
         [vllm("0.6.3"), VLLM_READY, "WARNING Sequence group 4 is preempted by PreemptionMode.RECOMPUTE mode"],
         "kv_pool serving --gpu-memory-utilization 0.95",
     ),
-    "queue-at-a-full-pool": (
+    "queue-at-a-full-kv-cache": (
         [vllm(gpu_memory_utilization=0.95), VLLM_READY, vllm_stats(20, 9, 99.4)],
         "kv_pool serving --max-num-seqs 16",
     ),
-    "a-wrapper-that-calls-all-a-warning": (
+    "a-wrapper-that-calls-every-line-a-warning": (
         [f"wrapper WARNING: {line}" for line in oom("run_busy_loop").splitlines()] + [VLLM_FATAL],
         "activations serving --gpu-memory-utilization FRACTION",
     ),
@@ -153,7 +153,7 @@ CASES = {
         [sglang(), SGLANG_READY, "Out of memory even after retracting all", oom("run_batch forward_decode")],
         "activations serving --max-running-requests 64",
     ),
-    "a-crash-with-a-pool-below-the-context": (
+    "a-crash-with-a-kv-cache-below-the-context": (
         [sglang(), SGLANG_READY.replace("=8192", "=131072"), oom("run_batch forward_extend")],
         "activations serving --mem-fraction-static 0.80",
     ),
@@ -181,7 +181,11 @@ def test_a_memory_failure_gets_its_cause_and_first_remedy(read_log, log, expecte
         ([vllm(), VLLM_LOADED], "OutOfResources: out of resource: shared memory, Required: 131072", []),
         ([vllm()], "KeyError: 'layers.0.weight'", ["RuntimeError: Engine core initialization failed."]),
         ([vllm()], "OSError: [Errno 28] No space left on device", []),
-        ([sglang(), SGLANG_POOLED], CAPTURE_FAILED.format("nvcc not found").split("\n")[0], ["Killed"]),
+        (
+            [sglang(), SGLANG_CACHE_ALLOCATED],
+            CAPTURE_FAILED.format("nvcc not found").split("\n")[0],
+            ["Killed"],
+        ),
         (
             [sglang(), SGLANG_READY, SGLANG_FATAL],
             "ValueError: token_to_kv_pool memory leak detected!",
@@ -222,7 +226,7 @@ def test_an_excerpt_with_one_bad_request_is_no_crash(read_log):
 
 
 @pytest.mark.parametrize(
-    ("name", "engine", "pool", "problem"),
+    ("name", "engine", "kv_tokens", "problem"),
     [
         ("sglang_retraction", "sglang", 1024, ("kv_pool", "startup")),
         ("sglang_startup", "sglang", 3072, None),
@@ -231,10 +235,14 @@ def test_an_excerpt_with_one_bad_request_is_no_crash(read_log):
         ("llama_startup", "llama-server", None, None),
     ],
 )
-def test_recorded_logs(doctor, name, engine, pool, problem):
+def test_a_recorded_log_gives_its_engine_and_settings(doctor, name, engine, kv_tokens, problem):
     result = doctor("--log", DATA / f"{name}.log")
     (entry,) = result.profile["engines"]
-    assert (entry["engine"], entry["settings"].get("kv_tokens"), result.problems) == (engine, pool, [problem])
+    assert (entry["engine"], entry["settings"].get("kv_tokens"), result.problems) == (
+        engine,
+        kv_tokens,
+        [problem],
+    )
     assert entry["settings"]["context"] == 2048
 
 
@@ -250,14 +258,14 @@ def test_recorded_logs(doctor, name, engine, pool, problem):
     ],
 )
 def test_sglangs_graph_flags_are_those_of_the_release_that_logged(read_log, setting, batch, off):
-    assert read_log(sglang(setting), SGLANG_POOLED, oom("capture")).flags[1:] == [batch, off]
+    assert read_log(sglang(setting), SGLANG_CACHE_ALLOCATED, oom("capture")).flags[1:] == [batch, off]
 
 
 def test_an_unknown_engine_gets_the_flags_of_both(read_log):
     assert read_log(oom("load_model")).flags == ["vLLM: --tensor-parallel-size 2", "SGLang: --tp-size 2"]
 
 
-def test_a_crash_beside_a_small_pool_lowers_the_fraction_only_as_a_last_resort(read_log):
+def test_a_crash_beside_a_small_kv_cache_lowers_the_fraction_only_as_a_last_resort(read_log):
     result = read_log(sglang(), SGLANG_READY, RETRACTION, oom("run_batch forward_extend"))
     assert result.flags[0] == "--chunked-prefill-size 2048"
     assert result.flags[-2:] == ["--mem-fraction-static 0.80", "--max-total-tokens 34000"]

@@ -6,9 +6,9 @@ import subprocess
 import sys
 
 import pytest
-from doctor_logs import VLLM_POOLED, VLLM_READY, oom, vllm, vllm_stats
+from doctor_logs import VLLM_CACHE_ALLOCATED, VLLM_READY, oom, vllm, vllm_stats
 
-LOG = "\n".join([vllm(), VLLM_POOLED, oom("compile_or_warm_up_model capture_model"), ""])
+LOG = "\n".join([vllm(), VLLM_CACHE_ALLOCATED, oom("compile_or_warm_up_model capture_model"), ""])
 
 
 def each_line(change):

@@ -51,13 +51,13 @@ def of_kind(engines, kind):
 
 
 @pytest.fixture
-def everything(engines):
+def gateway_url(engines):
     with gateway("kvgate", [engine.url for engine in engines]) as server:
         yield server.url
 
 
-def test_the_capacity_found_is_what_each_engine_logged(engines, everything):
-    for engine, backend in zip(engines, backends(everything), strict=False):
+def test_the_capacity_found_is_what_each_engine_logged(engines, gateway_url):
+    for engine, backend in zip(engines, backends(gateway_url), strict=False):
         logged = engine.log and engine.logged_capacity()
         print(f"\n{engine.kind}: found {backend['kv_capacity_tokens']} KV tokens, logged {logged}", end="")
         assert backend["engine"] == engine.kind
@@ -90,21 +90,21 @@ def test_completions_and_chats_are_the_same_streamed_or_not(engines, kind):
             client.completions.create(model=common["model"], prompt="Hello there", max_tokens=context + 1)
 
 
-def test_a_repeated_prefix_returns_to_its_replica_which_has_it_cached(engines, everything):
-    client, model, homes = client_of(everything), model_of(everything), {}
+def test_a_repeated_prefix_returns_to_its_replica_which_has_it_cached(engines, gateway_url):
+    client, model, first_backend = client_of(gateway_url), model_of(gateway_url), {}
     for turn, number in enumerate([*range(6), *reversed(range(6))]):
         prompt = f"{number} {PROSE[number * 1500 :][:1500]}\nQuestion {turn}:"
         raw = client.completions.with_raw_response.create(model=model, prompt=prompt, max_tokens=1)
         backend, usage = raw.headers["x-kvgate-backend"], raw.parse().usage
-        if number in homes:
+        if number in first_backend:
             print(
                 f"\n{backend}: {usage.prompt_tokens_details.cached_tokens} of {usage.prompt_tokens} cached",
                 end="",
             )
-            assert backend == homes[number]
+            assert backend == first_backend[number]
             assert usage.prompt_tokens_details.cached_tokens > 0.8 * usage.prompt_tokens
-        homes[number] = backend
-    assert len(set(homes.values())) >= min(len(engines), 2)
+        first_backend[number] = backend
+    assert len(set(first_backend.values())) >= min(len(engines), 2)
 
 
 def test_the_estimate_is_near_the_engines_count(engines):
@@ -140,7 +140,7 @@ def metric(url, name):
 
 
 async def burst(url, engine, capacity, mark):
-    """Requests whose prompts fit in the pool together, but not with their outputs."""
+    """Requests whose prompts fit in the KV cache together, but not with their outputs."""
     client, model, peak = client_of(url, openai.AsyncOpenAI), model_of(url), 0
     before = metric(engine.url, "vllm:num_preemptions_total")
 
@@ -157,7 +157,7 @@ async def burst(url, engine, capacity, mark):
         peak = max(peak, await asyncio.to_thread(metric, engine.url, "vllm:kv_cache_usage_perc"))
         await asyncio.sleep(0.5)
     assert set(await replies) == {160}
-    # The counter lags.
+    # vLLM counts a preemption only some time after it happens.
     await asyncio.sleep(3)
     return metric(engine.url, "vllm:num_preemptions_total") - before, peak
 
@@ -167,7 +167,7 @@ async def test_a_burst_that_preempts_when_sent_directly_does_not_through_kvgate(
     with gateway("kvgate", [engine.url]) as server:
         capacity = backends(server.url)[0]["kv_capacity_tokens"]
         if capacity > 50_000:
-            pytest.skip("the first vLLM's pool is not small")
+            pytest.skip("the first vLLM's KV cache is not small")
         for name, url in [("through kvgate", server.url), ("direct", engine.url)]:
             began = time.monotonic()
             results.append(await burst(url, engine, capacity, name))
@@ -193,7 +193,7 @@ def test_the_locust_scenario_runs(engines, tmp_path):
     assert result.returncode == 0, result.stderr[-3000:]
 
 
-def test_vllms_own_load_tool_runs(engines, everything, tmp_path):
+def test_vllms_own_load_tool_runs(engines, gateway_url, tmp_path):
     if engines[0].log is None:
         pytest.skip("vLLM is not installed here")
     # This is `vllm bench serve`. The CPU build has no working `vllm` command.
@@ -202,9 +202,8 @@ def test_vllms_own_load_tool_runs(engines, everything, tmp_path):
         "from vllm.utils.argparse_utils import FlexibleArgumentParser\n"
         "add_cli_args(parser := FlexibleArgumentParser()); main(parser.parse_args())"
     )
-    flags = (
-        f"--base-url {everything} --model {model_of(everything)} --dataset-name random --random-input-len 128"
-    )
+    flags = f"--base-url {gateway_url} --model {model_of(gateway_url)}"
+    flags += " --dataset-name random --random-input-len 128"
     flags += f" --random-output-len 16 --num-prompts 24 --save-result --result-filename {tmp_path}/r.json"
     python = Path(os.environ["ENGINES"]) / "vllm/bin/python"
     result = subprocess.run(
@@ -219,7 +218,7 @@ def test_vllms_own_load_tool_runs(engines, everything, tmp_path):
     assert report["completed"] == 24
 
 
-def test_doctor_finds_the_small_pool(engines):
+def test_doctor_finds_the_small_kv_cache(engines):
     engine = of_kind(engines, "vllm")[0]
     if engine.log is None:
         pytest.skip("this needs the engine that is started here")

@@ -7,7 +7,8 @@ import pytest
 
 TWELVE_GB_CARD = "--gpu 12GB --weights-gib 8 --max-model-len 4096"
 ENGINES = ["--engine sglang", "--engine vllm", "--engine-version 0.19"]
-OWN_FLAGS = {
+#: The flag of `kvgate plan` that stands for each of the engines' flags.
+PLAN_FLAGS = {
     "--gpu-memory-utilization": "--memory-fraction",
     "--mem-fraction-static": "--memory-fraction",
     "--context-length": "--max-model-len",
@@ -16,18 +17,18 @@ OWN_FLAGS = {
 }
 
 
-def own_flags(remedy):
-    return " ".join(OWN_FLAGS.get(word, word) for word in remedy["flags"].split())
+def as_plan_flags(remedy):
+    return " ".join(PLAN_FLAGS.get(word, word) for word in remedy["flags"].split())
 
 
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("card", [TWELVE_GB_CARD, "--gpu RTX3060 --weights-gib 8"])
-def test_a_pool_that_starves_cuda_graphs_is_flagged_with_a_fraction_that_works(plan, card, engine):
+def test_a_kv_cache_that_starves_cuda_graphs_is_flagged_with_a_fraction_that_works(plan, card, engine):
     result = plan(models.LLAMA_8B, f"{card} {engine} --kv-memory-gib 3.6")
     assert result["problem"]["kind"] == "cuda_graphs"
     first = result["remedies"][0]
     assert first["change"].startswith("a lower memory fraction")
-    retried = plan(models.LLAMA_8B, f"{card} {engine} {own_flags(first)}")
+    retried = plan(models.LLAMA_8B, f"{card} {engine} {as_plan_flags(first)}")
     assert retried["fits"]
     assert retried["memory_gib"]["slack"] >= 0.5
 
@@ -57,7 +58,7 @@ def test_the_graph_reserve_follows_the_model_and_the_batch_sizes(plan, engine):
 
 
 @pytest.mark.parametrize(("version", "lost"), [("0.20", 0), ("0.21", 2), ("0.35", 2)])
-def test_graphs_come_out_of_vllms_pool_from_0_21(plan, version, lost):
+def test_graphs_come_out_of_vllms_kv_cache_from_0_21(plan, version, lost):
     flags = f"--gpu H100 --engine-version {version} --cuda-graph-gib"
     eager, captured = (plan(models.LLAMA_8B, f"{flags} {size}")["memory_gib"] for size in (0, 2))
     assert eager["kv_cache"] - captured["kv_cache"] == pytest.approx(lost, abs=0.002)
@@ -74,11 +75,11 @@ def test_each_remedy_has_the_effect_that_it_claims(plan, engine):
     )
     for option in options:
         if option["flags"] and "batches" not in option["change"]:
-            retried = plan(models.LLAMA_8B, f"{flags} {own_flags(option)}")
+            retried = plan(models.LLAMA_8B, f"{flags} {as_plan_flags(option)}")
             assert (retried["fits"], retried["kv_tokens"]) == (option["fits"], option["kv_tokens"])
 
 
-def test_smaller_graph_batches_give_vllm_a_larger_pool(plan):
+def test_smaller_graph_batches_give_vllm_a_larger_kv_cache(plan):
     result = plan(models.LLAMA_8B, "--gpu L4")
     smaller = next(option for option in result["remedies"] if option["flags"] == "--max-num-seqs 16")
     assert smaller["kv_tokens"] > result["kv_tokens"]
@@ -118,7 +119,7 @@ def test_the_longest_context_is_the_last_that_fits(plan):
         (models.QWEN35_27B, "--gpu H200 --engine-version 0.24", "--enable-prefix-caching"),
     ],
 )
-def test_the_launch_command_is_in_the_engines_own_flags(plan, model, flags, expected):
+def test_the_launch_command_is_in_the_engines_as_plan_flags(plan, model, flags, expected):
     assert expected in plan(model, flags)["launch"]
 
 

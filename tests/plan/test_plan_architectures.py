@@ -1,4 +1,4 @@
-"""Reading config.json, and each engine's pool for each kind of attention."""
+"""Reading config.json, and each engine's KV cache for each kind of attention."""
 
 import plan_models as models
 import pytest
@@ -42,7 +42,7 @@ def without(config, *keys):
     pytest.param(models.GEMMA4_31B_NVFP4, "--kv-cache-dtype bfloat16", 50 * 16384 + 10 * 8192,
                  id="flag-beats-checkpoint"),
 ])
-def test_bytes_a_token(plan, model, flags, size):
+def test_the_bytes_of_a_token_follow_the_layers(plan, model, flags, size):
     assert plan(model, flags)["kv_bytes_per_token"] == size
 
 
@@ -60,7 +60,7 @@ def test_the_context_defaults_to_the_models_limit(plan, changes, context):
 @pytest.mark.parametrize(("model", "flags", "blocks", "block_bytes"), [
     pytest.param(models.QWQ_32B, "0.19 --max-model-len 65536", 4096, 16 * 262144, id="window-switched-off"),
     pytest.param(models.MISTRAL_7B, "0.19", 384 + 1, 16 * 131072, id="all-layers-slide"),
-    pytest.param(models.MISTRAL_7B, "0.8", 2048, 16 * 131072, id="before-the-hybrid-pool"),
+    pytest.param(models.MISTRAL_7B, "0.8", 2048, 16 * 131072, id="before-sliding-groups"),
     pytest.param(models.MISTRAL_7B, "0.26", 512 + 1, 16 * 131072, id="two-batches-in-flight"),
     pytest.param(models.MISTRAL_7B, "0.34", 128 + 1, 64 * 131072, id="blocks-of-64"),
     pytest.param(models.GPT_OSS_20B, "0.19 --max-model-len 8192", 512 + 137, 12 * 16 * 2048, id="gpt-oss"),
@@ -74,7 +74,7 @@ def test_the_context_defaults_to_the_models_limit(plan, changes, context):
                  id="state-checkpoint"),
     pytest.param(models.NEMOTRON_H_56B, "0.24", 2 + 6 * 2, 10 * 4128 * 4096, id="mamba-groups-are-padded"),
 ])
-def test_blocks_of_a_vllm_request(plan, model, flags, blocks, block_bytes):
+def test_a_vllm_request_takes_the_blocks_of_its_groups(plan, model, flags, blocks, block_bytes):
     result = plan(model, f"--engine-version {flags}")
     assert result["kv_gib_per_request"] == round(blocks * block_bytes / GIB, 4)
 # fmt: on
@@ -86,7 +86,7 @@ def test_the_token_count_follows_what_each_vllm_logs(plan, version, tokens):
     assert plan(models.GEMMA4_31B_NVFP4, flags)["kv_tokens"] == tokens
 
 
-def test_sglang_gives_window_layers_a_smaller_pool_and_says_it_is_unchecked(plan):
+def test_sglang_gives_window_layers_a_smaller_kv_pool_and_says_it_is_unchecked(plan):
     result = plan(models.GPT_OSS_20B, "--engine sglang --kv-memory-gib 9")
     assert result["kv_tokens"] == int(9 * GIB / (12 * 2048 * 1.8))
     assert "kv_tokens" in result["estimated"]
@@ -122,7 +122,7 @@ def test_what_is_not_understood_is_refused_by_name(refusal, model, cause):
     assert cause in refusal(model, "--kv-memory-gib 10")
 
 
-def test_a_given_pool_needs_only_the_caches_dimensions(plan, refusal):
+def test_a_given_kv_memory_needs_only_the_caches_dimensions(plan, refusal):
     bare = {"model_type": "llama", "num_hidden_layers": 32, "num_key_value_heads": 8, "head_dim": 128}
     assert plan(bare, "--gpu H100 --kv-memory-gib 1")["kv_tokens"] == 8192
     assert "--weights-gib" in refusal(bare, "--gpu H100")

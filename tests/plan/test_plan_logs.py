@@ -29,7 +29,7 @@ FROM_THE_GPU = [
     pytest.param(models.QWQ_32B, "--engine sglang --engine-version 0.4.3.post4 --gpu L4 --tp 4", 2.84, 46_611,
                  id="qwq-32b-sglang"),
 ]
-FROM_THE_POOL_ONLY = [
+FROM_THE_KV_MEMORY_ONLY = [
     pytest.param(models.QWEN3_235B_FP8, "--engine sglang --tp 4", 16.46, 367_404, id="vllm-issue-21348"),
     pytest.param(models.QWEN3_235B_FP8, "--engine-version 0.27 --tp 4 --max-model-len 32768", 27.85, 621_392,
                  id="qwen3-235b-tp4"),
@@ -42,19 +42,21 @@ FROM_THE_POOL_ONLY = [
 # fmt: on
 
 
-@pytest.mark.parametrize(("model", "flags", "kv_gib", "tokens"), FROM_THE_GPU + FROM_THE_POOL_ONLY)
+@pytest.mark.parametrize(("model", "flags", "kv_gib", "tokens"), FROM_THE_GPU + FROM_THE_KV_MEMORY_ONLY)
 def test_given_the_kv_memory_tokens_are_within_one_percent(plan, model, flags, kv_gib, tokens):
     assert plan(model, f"{flags} --kv-memory-gib {kv_gib}")["kv_tokens"] == pytest.approx(tokens, rel=0.01)
 
 
 @pytest.mark.parametrize(("model", "flags", "kv_gib", "tokens"), FROM_THE_GPU)
-def test_from_the_gpu_name_the_pool_is_within_five_percent_of_the_weights(plan, model, flags, kv_gib, tokens):
+def test_from_the_gpu_name_kv_memory_is_off_by_under_5_percent_of_the_weights(
+    plan, model, flags, kv_gib, tokens
+):
     memory = plan(model, flags)["memory_gib"]
     assert memory["kv_cache"] == pytest.approx(kv_gib, abs=0.5 + 0.05 * memory["weights"])
 
 
 @pytest.mark.parametrize(("model", "flags", "kv_gib", "tokens"), FROM_THE_GPU)
-def test_the_printed_range_holds_the_logged_count(run_plan, model, flags, kv_gib, tokens):
+def test_the_printed_range_contains_the_logged_count(run_plan, model, flags, kv_gib, tokens):
     line = next(line for line in run_plan(model, flags)[1].splitlines() if line.startswith("  KV tokens"))
     low, _, high = line.replace(",", "").split()[-3:]
     assert int(low) <= tokens <= int(high)
@@ -100,7 +102,7 @@ def test_overheads_are_near_the_logged_ones(plan, model, flags, activations, gra
 
 
 @pytest.mark.parametrize(("version", "kv_gib"), [("0.16", 41.94), ("0.17", 45.34)])
-def test_the_pool_grew_when_the_sampler_shrank(plan, version, kv_gib):
+def test_the_kv_cache_grew_when_vllms_sampler_shrank(plan, version, kv_gib):
     memory = plan(models.QWEN3_14B, f"{H100_RUN} --engine-version {version}")["memory_gib"]
     assert memory["kv_cache"] == pytest.approx(kv_gib, rel=0.01)
 

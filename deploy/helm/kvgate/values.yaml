@@ -2,7 +2,7 @@
 image: ""
 imagePullSecrets: []
 
-# More than one needs secrets.stateUrl, or each gateway admits a whole budget of its own.
+# More than one gateway needs secrets.stateUrl, or each gateway admits each replica's whole KV budget.
 replicaCount: 1
 
 # Where the replicas are, such as k8s://llm/vllm. Required, unless config.backends lists them.

@@ -1,4 +1,4 @@
-# Scales the engines, not the gateway. Needs KEDA, and a Prometheus that scrapes kvgate.
+# Scales the replicas, not the gateway. Needs KEDA, and a Prometheus that scrapes kvgate.
 # Change the namespace, the Deployment, Prometheus's address and the model.
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
@@ -14,7 +14,7 @@ spec:
   advanced:
     horizontalPodAutoscalerConfig:
       behavior:
-        # A replica takes minutes to start, and its prefix cache goes with it.
+        # Scale down slowly: a replica takes minutes to start again, and stopping it loses its prefix cache.
         scaleDown:
           stabilizationWindowSeconds: 600
           policies:
@@ -28,5 +28,5 @@ spec:
         # Every gateway reports the whole fleet's demand, so a sum would count it once for each.
         query: max(avg_over_time(kvgate_replica_demand{model="Qwen/Qwen2.5-7B-Instruct"}[1m]))
         threshold: "0.7"
-        # A missing series must hold the count, and not read as no demand.
+        # A missing series must leave the number of replicas as it is, and not be read as no demand.
         ignoreNullValues: "false"

@@ -22,7 +22,7 @@ spec:
     spec:
       serviceAccountName: {{ include "kvgate.name" . }}
       automountServiceAccountToken: {{ ne (include "kvgate.watched" .) "" }}
-      # They would be named KVGATE_*, as the gateway's settings are.
+      # Kubernetes would add variables named KVGATE_* for the Service, which would be read as settings.
       enableServiceLinks: false
       terminationGracePeriodSeconds: {{ add .Values.preStopSeconds .Values.shutdownSeconds 10 }}
       securityContext:
@@ -66,7 +66,7 @@ spec:
             httpGet: {path: /health, port: http}
             periodSeconds: 2
             failureThreshold: 30
-          # Patient, since a restart cuts every stream.
+          # This probe allows many failures, since a restart cuts every stream.
           livenessProbe:
             httpGet: {path: /health, port: http}
             periodSeconds: 10

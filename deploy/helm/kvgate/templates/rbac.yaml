@@ -3,7 +3,7 @@ kind: ServiceAccount
 metadata:
   {{- include "kvgate.metadata" . | nindent 2 }}
 {{- if .Values.rbac.create }}
-{{- /* Releases of one name in two namespaces may watch the same third. */}}
+{{- /* The name includes the release's namespace, since two releases of one name may watch the same namespace. */}}
 {{- $name := printf "%s.%s" (include "kvgate.name" .) .Release.Namespace }}
 {{- range include "kvgate.watched" . | splitList " " | compact }}
 ---
