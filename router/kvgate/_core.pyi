@@ -7,20 +7,32 @@ from collections.abc import Iterable
 from typing import Self, final
 
 from kvgate._core_types.config import BackendConfig, EngineLoad, GatewayConfig, SchedulerConfig
+from kvgate._core_types.declarations import Choices, ErrorRow, HeaderRow, ProxiedRoute
 from kvgate._core_types.simulation import HttpEndpoint, ReplayConfig, Report, SimConfig
 from kvgate._core_types.state import ExchangeArguments, GatewaySnapshot
 
 __all__ = [
+    "LEASE_TTL_SECONDS",
     "Bridge",
     "Call",
     "Gateway",
     "Listener",
     "SimServer",
+    "choices",
+    "default_priority",
+    "error_codes",
+    "header_table",
+    "proxied_routes",
+    "replay_defaults",
     "replay_fleet",
     "replay_http",
     "replay_virtual",
+    "scheduler_defaults",
     "sim_defaults",
 ]
+
+#: The state store forgets a lease that has not been renewed for this long.
+LEASE_TTL_SECONDS: float
 
 @final
 class Gateway:
@@ -124,6 +136,27 @@ class SimServer:
     def port(self) -> int: ...
     def close(self) -> None:
         """Closes the port and cuts every connection, as a crash would."""
+
+def choices() -> Choices:
+    """The names of the variants of Rust's enums."""
+
+def default_priority() -> str:
+    """The priority of a request, or of a tenant, that names none."""
+
+def proxied_routes() -> list[ProxiedRoute]:
+    """The routes that the relay proxies, besides those that `--route` adds."""
+
+def header_table() -> list[HeaderRow]:
+    """The headers that the relay reads or writes, besides those of HTTP itself."""
+
+def error_codes() -> list[ErrorRow]:
+    """The errors that the relay can answer with."""
+
+def scheduler_defaults() -> SchedulerConfig:
+    """Every setting of the scheduler, at its default."""
+
+def replay_defaults() -> ReplayConfig:
+    """Every setting of a replay, at its default."""
 
 def sim_defaults() -> SimConfig:
     """Every setting of a simulated replica, at its default."""

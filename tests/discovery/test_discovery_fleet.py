@@ -47,7 +47,7 @@ def start(stack, monkeypatch):
         return fleet, tell
 
     monkeypatch.setattr(_fleet, "follow", follow)
-    monkeypatch.setattr(_fleet, "FIRST_LOOK_SECONDS", 15)
+    monkeypatch.setattr(_fleet, "FIRST_POLL_WAIT_SECONDS", 15)
     return start
 
 

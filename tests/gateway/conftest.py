@@ -4,7 +4,7 @@ import subprocess
 
 import kvgate
 import pytest
-from kvgate._control import replica as _replica
+from kvgate._control import replica
 from kvgate._core import SimServer
 from kvgate._support.process import raise_file_limit
 
@@ -17,8 +17,8 @@ raise_file_limit()
 
 @pytest.fixture(autouse=True)
 def quick_polls(monkeypatch):
-    monkeypatch.setattr(_replica, "POLL_SECONDS", 0.05)
-    monkeypatch.setattr(_replica, "MODELS_SECONDS", 0.2)
+    monkeypatch.setattr(replica, "POLL_INTERVAL_SECONDS", 0.05)
+    monkeypatch.setattr(replica, "DESCRIBE_INTERVAL_SECONDS", 0.2)
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ import pytest
 from kvgate import Settings, _core, _core_types
 from kvgate._control.gateway_config import gateway_config
 from kvgate._core_types.config import BackendConfig, EngineLoad, GatewayConfig, SchedulerConfig
+from kvgate._core_types.declarations import Choices, ErrorRow, HeaderRow, ProxiedRoute
 from kvgate._core_types.simulation import HttpEndpoint, ReplayConfig, Report, SimConfig
 from kvgate._core_types.state import ExchangeArguments, GatewaySnapshot
 
@@ -155,6 +156,12 @@ def test_each_result_has_the_declared_type_and_no_declared_type_goes_unchecked(c
     results = [
         (core.snapshot(), GatewaySnapshot),
         (core.begin_exchange(), ExchangeArguments),
+        (_core.choices(), Choices),
+        (_core.proxied_routes(), list[ProxiedRoute]),
+        (_core.header_table(), list[HeaderRow]),
+        (_core.error_codes(), list[ErrorRow]),
+        (_core.scheduler_defaults(), SchedulerConfig),
+        (_core.replay_defaults(), ReplayConfig),
         (_core.sim_defaults(), SimConfig),
         (_core.replay_fleet(SHORT_REPLAY), list[SimConfig]),
         (_core.replay_virtual(SHORT_REPLAY, {}), Report),

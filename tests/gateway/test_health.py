@@ -123,7 +123,8 @@ def trickle(stop):
 
 async def test_probes_that_time_out_count_only_when_nothing_is_generated(served, engine, monkeypatch):
     """Row 34."""
-    monkeypatch.setattr("kvgate._control.replica.ANSWER_SECONDS", 0.25)
+    monkeypatch.setattr("kvgate._control.replica.READ_TIMEOUT_SECONDS", 0.25)
+    monkeypatch.setattr("kvgate._control.replica.RECENT_GENERATION_SECONDS", 0.5)
     mock = await engine(trickle(stop := asyncio.Event()))
     client = await served(mock)
     stream = client.spawn(stream=True)

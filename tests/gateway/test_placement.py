@@ -114,7 +114,7 @@ async def test_a_restarted_replica_is_known_to_be_cold(served, engine, seen_down
 @pytest.mark.parametrize("replicas", [2, 32])
 async def test_the_index_never_outgrows_the_fleet(served, engine, monkeypatch, replicas):
     """Row 30. The core's own tests count its nodes."""
-    monkeypatch.setattr("kvgate._control.replica.POLL_SECONDS", 1)
+    monkeypatch.setattr("kvgate._control.replica.POLL_INTERVAL_SECONDS", 1)
     mocks = [await engine(kv_tokens=4016) for _ in range(replicas)]
     client = await served(*mocks)
     for batch in range(40):

@@ -26,7 +26,7 @@ def redis(stack):
 def exchange(redis, name, wish=0, events=(), cursor="0-0"):
     script = redis.register_script((files("kvgate._control") / "store.lua").read_text())
     cursor, answer = script(
-        KEYS, [name, json.dumps({"7": [0, wish, 1000]}), "{}", json.dumps(events), cursor]
+        KEYS, [name, json.dumps({"7": [0, wish, 1000]}), "{}", json.dumps(events), cursor, LEASE_MS]
     )
     return json.loads(answer) | {"cursor": cursor}
 

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 
 from kvgate._control.state import FleetState
+from kvgate._core import error_codes
 from kvgate._web.metrics import METRICS
 
 from tests.monitoring.deployed import (
@@ -49,8 +50,7 @@ def code(cell):
 
 
 def refusal_reasons():
-    source = (ROOT / "rust/relay/src/error.rs").read_text()
-    return re.findall(r'"(\w+)"', re.search(r"const CODES.*?= \[(.*?)\]", source, re.DOTALL)[1])
+    return [row["code"] for row in error_codes()]
 
 
 def test_promtool_accepts_the_config_and_its_rules():

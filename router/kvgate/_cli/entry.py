@@ -1,12 +1,18 @@
-"""The `kvgate` command."""
+"""Parses the command line, runs the subcommand and turns its outcome into an exit status."""
 
 import argparse
 import importlib
 import importlib.metadata
 import os
+import signal
 import sys
 
 from kvgate._support.errors import UserError
+
+_EXIT_BAD_USAGE = 2
+#: By the shell's convention, 128 plus the number of the signal.
+_EXIT_INTERRUPTED = 128 + signal.SIGINT
+_EXIT_BROKEN_PIPE = 128 + signal.SIGPIPE
 
 COMMANDS = {
     "serve": "Run the gateway in front of vLLM, SGLang or llama-server replicas.",
@@ -20,7 +26,7 @@ COMMANDS = {
 
 
 def build_parser(loaded: list[str]) -> argparse.ArgumentParser:
-    """Only the `loaded` commands are imported, so that `serve` holds no other command's libraries."""
+    """Only the `loaded` commands are imported, so that `serve` loads no other command's libraries."""
     parser = argparse.ArgumentParser(
         prog="kvgate", description="An OpenAI-compatible gateway for vLLM and SGLang.", allow_abbrev=False
     )
@@ -47,17 +53,17 @@ def main(argv: list[str] | None = None) -> int:
         return 0
     if args.command is None:
         parser.print_help()
-        return 2
+        return _EXIT_BAD_USAGE
     try:
         status: int = args.run(args)
         sys.stdout.flush()
     except UserError as error:
         print(f"kvgate {args.command}: {error}", file=sys.stderr)
-        return 2
+        return _EXIT_BAD_USAGE
     except BrokenPipeError:
-        # The reader, such as `head`, has had enough. Python would flush again at exit, and complain.
+        # A reader such as `head` has closed the pipe. Python would flush again at exit, and print an error.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return _EXIT_BROKEN_PIPE
     except KeyboardInterrupt:
-        return 130
+        return _EXIT_INTERRUPTED
     return status

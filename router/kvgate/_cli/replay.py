@@ -1,40 +1,42 @@
-"""`kvgate replay`."""
+"""`kvgate replay`: plays a workload or a trace on a virtual clock or against a URL, and reports on it."""
 
 import argparse
 import json
 import math
 import time
+from collections.abc import Mapping
+
+from rich.table import Table
 
 from kvgate._config.flags import add_settings, given_settings, load_settings
 from kvgate._control.gateway_config import scheduler_config
-from kvgate._core import replay_fleet, replay_http, replay_virtual
-from kvgate._core_types.simulation import HttpEndpoint, ReplayConfig, Report
+from kvgate._core import choices, replay_defaults, replay_fleet, replay_http, replay_virtual
+from kvgate._core_types.simulation import HttpEndpoint, Percentiles, ReplayConfig, Report, Summary
 from kvgate._support.errors import UserError
 from kvgate._support.process import raise_file_limit
-from kvgate._support.simulation import summary_table
-from kvgate._support.tables import console
+from kvgate._support.tables import console, count, percent, table
 from kvgate._support.values import normalize_url
 
-WORKLOADS = [
-    *("documents", "agents", "pools", "tenants", "batch", "embeddings", "unique", "slots", "lora"),
-    *("reasoning", "reasoning-short", "long-agents"),
-]
-#: Beyond this many seconds, the load generator is part of what was measured.
-_LAG_LIMIT = 0.05
+#: If 1% of requests are sent later than this, the load generator is a part of what was measured.
+_MAX_SEND_LAG_SECONDS = 0.05
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    workloads, defaults = choices()["workloads"], replay_defaults()
     traffic = parser.add_argument_group("traffic")
     source = traffic.add_mutually_exclusive_group()
     source.add_argument(
-        "--workload", choices=WORKLOADS, metavar="NAME", help=f"{', '.join(WORKLOADS)} (default: the first)"
+        "--workload",
+        choices=workloads,
+        metavar="NAME",
+        help=f"{', '.join(workloads)} (default: {defaults['workload']})",
     )
     source.add_argument("--trace", metavar="FILE", help="a Mooncake JSONL trace")
     traffic.add_argument(
         "--rate", type=_number, metavar="N", help="Poisson arrivals a second; for batch, its size"
     )
     traffic.add_argument("--duration", type=_number, metavar="SECONDS", help="the first third is not counted")
-    traffic.add_argument("--seed", type=int, metavar="N", help="(default: 0)")
+    traffic.add_argument("--seed", type=int, metavar="N", help=f"(default: {defaults['seed']})")
     traffic.add_argument("--no-stream", dest="stream", action="store_false", help="ask for whole replies")
     traffic.add_argument(
         "--input-scale", type=_number, metavar="X", help="multiplies a trace's prompt lengths"
@@ -45,10 +47,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     virtual = parser.add_argument_group("simulated replicas, on a virtual clock")
     virtual.add_argument(
-        "--engine", choices=["vllm", "sglang"], help="whose scheduler they have (default: vllm)"
+        "--engine",
+        choices=choices()["sim_engines"],
+        help="the engine whose scheduler they imitate (default: vllm)",
     )
     virtual.add_argument(
-        "--replica-kv-tokens", type=int, nargs="+", metavar="N", help="a replica for each pool size"
+        "--replica-kv-tokens",
+        type=int,
+        nargs="+",
+        metavar="N",
+        help="one replica for each KV cache size given",
     )
     virtual.add_argument(
         "--speeds", type=_number, nargs="+", metavar="X", help="one for each replica; 2 is twice as fast"
@@ -60,7 +68,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     real.add_argument("--model", metavar="NAME", help="(default: the first in /v1/models)")
     real.add_argument("--api-key", dest="key", metavar="KEY")
     real.add_argument(
-        "--replica-urls", nargs="+", default=[], metavar="URL", help="read hits and preemptions here"
+        "--replica-urls",
+        nargs="+",
+        default=[],
+        metavar="URL",
+        help="read cache hits and preemptions from the metrics of these replicas",
     )
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
 
@@ -103,6 +115,7 @@ def _number(text: str) -> float:
     return number
 
 
+# argparse names the type in its message: "invalid number value".
 _number.__name__ = "number"
 
 
@@ -110,8 +123,8 @@ def _on_virtual_clock(args: argparse.Namespace, replay: ReplayConfig) -> Report:
     if args.model or args.key or args.replica_urls:
         raise UserError("--model, --api-key and --replica-urls need --url")
     if args.replica_kv_tokens:
-        usual = replay_fleet(replay)[0]
-        replay["fleet"] = [usual | {"kv_tokens": tokens} for tokens in args.replica_kv_tokens]
+        template = replay_fleet(replay)[0]
+        replay["fleet"] = [template | {"kv_tokens": tokens} for tokens in args.replica_kv_tokens]
     scheduler = scheduler_config(load_settings(given_settings(args)))
     return replay_virtual(replay | {"speeds": args.speeds}, scheduler)
 
@@ -131,24 +144,60 @@ def _over_http(args: argparse.Namespace, replay: ReplayConfig) -> Report:
     return replay_http(replay, endpoint)
 
 
-def _show(report: Report, url: str | None, took: float) -> None:
+def _show(report: Report, url: str | None, took_seconds: float) -> None:
     out, overall = console(), report["overall"]
-    where = f"sent to {url}" if url else f"on simulated replicas, replayed in {took:.1f} s"
+    where = f"sent to {url}" if url else f"on simulated replicas, replayed in {took_seconds:.1f} s"
     out.print(f"{report['workload']}, seed {report['seed']}: {report['elapsed']:,.0f} s {where}\n")
     rows = {"all": overall}
     for bucket in report["by_prompt_size"]:
         if bucket["sent"]:
-            rows[f"prompt < {bucket['below']:,}" if bucket["below"] else f"prompt {bucket['from']:,}+"] = (
-                bucket
-            )
+            label = f"prompt < {bucket['below']:,}" if bucket["below"] else f"prompt {bucket['from']:,}+"
+            rows[label] = bucket
     if len(report["by_tenant"]) > 1:
         rows |= {f"tenant {name}": summary for name, summary in report["by_tenant"].items()}
     out.print(summary_table("Requests", rows))
     out.print(f"\n{overall['completed']:,} completed; {overall['output_tokens_per_s']:,.0f} output tokens/s.")
     for cause, failed in report["failures"].items():
         out.print(f"{failed:,} failed: {cause}.")
-    out.print("On time: a first token (TTFT) within 1 s, then at most 60 ms a token (gap).")
-    if report["send_lag"] and report["send_lag"]["p99"] > _LAG_LIMIT:
-        out.print(
-            f"The load generator fell behind: 1% of requests left {report['send_lag']['p99']:.2f} s late."
+    out.print(on_time_legend())
+    lag = report["send_lag"]
+    if lag and lag["p99"] > _MAX_SEND_LAG_SECONDS:
+        out.print(f"The load generator fell behind: 1% of requests left {lag['p99']:.2f} s late.")
+
+
+def on_time_legend() -> str:
+    defaults = replay_defaults()
+    ttft_seconds, gap_ms = defaults["ttft_limit"], defaults["token_gap_limit"] * 1e3
+    return (
+        f"On time: a first token (TTFT) within {ttft_seconds:g} s, then at most {gap_ms:g} ms a token (gap)."
+    )
+
+
+def summary_table(label: str, summaries: Mapping[str, Summary]) -> Table:
+    """One row for each named group of requests."""
+    rows = table(
+        label,
+        "Sent",
+        "On\ntime",
+        "Refused",
+        "TTFT ms\np50/p99",
+        "Gap ms\np50/p99",
+        "Cache\nhits",
+        "Pre-\nempted",
+    )
+    for name, summary in summaries.items():
+        rows.add_row(
+            name,
+            count(summary["sent"]),
+            percent(summary["on_time"]),
+            count(summary["refused"]),
+            _milliseconds(summary["ttft"]),
+            _milliseconds(summary["token_gap"]),
+            percent(summary["hit_rate"]),
+            count(summary["preemptions"]),
         )
+    return rows
+
+
+def _milliseconds(seconds: Percentiles | None) -> str:
+    return "-" if seconds is None else f"{seconds['p50'] * 1e3:.0f}/{seconds['p99'] * 1e3:.0f}"

@@ -1,4 +1,4 @@
-"""`kvgate serve`."""
+"""`kvgate serve`: runs the gateway."""
 
 import argparse
 import logging
@@ -23,12 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     peers.add_argument(
         "--worker-urls", action="extend", nargs="+", metavar="URL", help="several replicas' URLs"
     )
+    # These are parsed only so that their refusal can give a reason.
     for flag in ("--prefill", "--decode", "--pd-disaggregation", "--vllm-pd-disaggregation"):
-        peers.add_argument(flag, dest="split", nargs="*", help=argparse.SUPPRESS)
+        peers.add_argument(flag, dest="disaggregation", nargs="*", help=argparse.SUPPRESS)
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.split is not None:
+    if args.disaggregation is not None:
         raise UserError("prefill-only and decode-only workers are not supported: each replica must do both")
     given = given_settings(args)
     if args.worker_urls:

@@ -1,4 +1,4 @@
-"""`kvgate sim`."""
+"""`kvgate sim`: runs one simulated replica until it is stopped, or dies of its `--fault`."""
 
 import argparse
 import contextlib
@@ -8,26 +8,33 @@ import socket
 import threading
 from typing import cast
 
-from kvgate._core import SimServer, sim_defaults
+from kvgate._core import SimServer, choices, sim_defaults
 from kvgate._core_types.simulation import SimConfig
 from kvgate._support.errors import UserError
 from kvgate._support.process import address, raise_file_limit
 
+#: The process sends itself this signal when the replica has died.
 _DIED = signal.SIGUSR1
+#: The simulator keeps its counts in 32 bits.
+_MAX_NUMBER = 2**32 - 1
+#: The fields of `SimConfig` that have a flag, each with its type and its help.
 _OPTIONS: dict[str, tuple[type, str]] = {
-    "engine": (str, "whose routes and scheduler it has: vllm or sglang"),
+    "engine": (
+        str,
+        f"the engine whose routes and scheduler it imitates: {' or '.join(choices()['sim_engines'])}",
+    ),
     "model": (str, "the model's name"),
-    "kv_tokens": (int, "the KV pool of each rank"),
+    "kv_tokens": (int, "the KV cache of each rank, in tokens"),
     "block_size": (int, "tokens in a block"),
-    "max_model_len": (int, "the context limit; a smaller pool lowers it"),
+    "max_model_len": (int, "the context limit; a smaller KV cache lowers it"),
     "max_running": (int, "sequences that run at once"),
     "max_queued": (int, "requests beyond which it answers 503"),
     "ranks": (int, "data-parallel ranks"),
-    "prefill_chunk": (int, "the token budget of a step"),
-    "step_ms": (float, "the fixed time of a step"),
-    "prefill_us": (float, "a step's time for each token that it prefills"),
-    "context_us": (float, "a step's time for each context token of a decoding sequence"),
-    "sequence_us": (float, "a step's time for each decoding sequence"),
+    "prefill_chunk": (int, "the most tokens in a step"),
+    "step_ms": (float, "the fixed time of a step, in milliseconds"),
+    "prefill_us": (float, "microseconds added to a step for each token that it prefills"),
+    "context_us": (float, "microseconds added to a step for each context token of a decoding sequence"),
+    "sequence_us": (float, "microseconds added to a step for each decoding sequence"),
 }
 
 
@@ -49,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         )
     parser.add_argument(
         "--fault",
-        choices=("weights", "graphs", "prefill", "batch"),
+        choices=choices()["sim_faults"],
         help="run out of GPU memory and die: at start-up, in a prefill of over 1,024 tokens, or in a batch "
         "of over 4 sequences",
     )
@@ -58,10 +65,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     config = {name: getattr(args, name) for name in (*_OPTIONS, "fault")}
     for name, value in config.items():
-        if not isinstance(value, str | None) and not 0 <= value < 2**32:
-            raise UserError(f"--{name.replace('_', '-')} must be from 0 to {2**32 - 1}, got {value}")
+        if not isinstance(value, str | None) and not 0 <= value < _MAX_NUMBER + 1:
+            raise UserError(f"--{name.replace('_', '-')} must be from 0 to {_MAX_NUMBER}, got {value}")
     raise_file_limit()
-    # Blocked before the server's thread exists, so that only `sigwait` sees them.
+    # These signals are blocked before the server's thread exists, so that only `sigwait` receives them.
     stops = {signal.SIGINT, signal.SIGTERM, _DIED}
     signal.pthread_sigmask(signal.SIG_BLOCK, stops)
     try:
@@ -75,11 +82,11 @@ def run(args: argparse.Namespace) -> int:
         threading.Thread(target=_await_death, args=(args.host, server.port), daemon=True).start()
     stop = signal.sigwait(stops)
     server.close()
-    return int(stop == _DIED)
+    return 1 if stop == _DIED else 0
 
 
 def _await_death(host: str, port: int) -> None:
-    """The replica cuts an idle connection only when it dies."""
+    """Signals the process when the replica dies, which is the only time that it closes an idle connection."""
     with contextlib.suppress(OSError), socket.create_connection((host, port)) as connection:
         connection.recv(1)
     os.kill(os.getpid(), _DIED)

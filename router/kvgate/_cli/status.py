@@ -1,4 +1,4 @@
-"""`kvgate status`."""
+"""`kvgate status`: shows a running gateway's `/admin/backends` as a table."""
 
 import argparse
 import os
@@ -13,6 +13,9 @@ from rich.text import Text
 from kvgate._support.errors import UserError
 from kvgate._support.tables import console, count, percent, table
 from kvgate._support.values import normalize_url
+
+_TIMEOUT_SECONDS = 5
+_REFRESH_SECONDS = 1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,15 +37,17 @@ def run(args: argparse.Namespace) -> int:
     except ValueError as error:
         raise UserError(str(error)) from None
     headers = {b"authorization": f"Bearer {args.api_key.strip()}".encode()} if args.api_key else {}
-    # The transport is given so that proxies are ignored and SSL_CERT_FILE is not.
-    with httpx.Client(base_url=url, headers=headers, timeout=5, transport=httpx.HTTPTransport()) as http:
+    # With an explicit transport, httpx ignores proxy variables but still honours SSL_CERT_FILE.
+    with httpx.Client(
+        base_url=url, headers=headers, timeout=_TIMEOUT_SECONDS, transport=httpx.HTTPTransport()
+    ) as http:
         view = _render(_fetch(http))
         if not args.watch:
             console().print(view)
             return 0
         with Live(view, console=console(), auto_refresh=False) as live:
             while True:
-                time.sleep(1)
+                time.sleep(_REFRESH_SECONDS)
                 try:
                     live.update(_render(_fetch(http)), refresh=True)
                 except UserError as error:
@@ -57,7 +62,7 @@ def _fetch(http: httpx.Client) -> dict[str, Any]:
         raise UserError(f"cannot reach a gateway at {http.base_url}: {error}") from None
     except ValueError:
         state = None
-    if reply.status_code == 401:
+    if reply.status_code == httpx.codes.UNAUTHORIZED:
         raise UserError(f"the gateway at {http.base_url} wants a valid --api-key")
     if not isinstance(state, dict) or "backends" not in state:
         raise UserError(
@@ -67,6 +72,7 @@ def _fetch(http: httpx.Client) -> dict[str, Any]:
 
 
 def _render(state: dict[str, Any]) -> Group:
+    """A backend that has never passed a probe lacks the ledger's fields, hence each `get`."""
     rows = table("Replica", "Health", "KV tokens", "Held", "In use", "In flight", "Queued", "Hits")
     notes = []
     for backend in state["backends"]:
@@ -87,11 +93,11 @@ def _render(state: dict[str, Any]) -> Group:
             notes.append(f"{name}: memory is not proportional to tokens; charged as: {backend['kv_cost']}.")
         elif budget is None:
             notes.append(f"{name}: its KV capacity is unknown, so it has no cap. Set --kv-tokens.")
-    key = (
+    legend = (
         "Held: KV reserved by the gateway. In use: by the engine's count. ~ is predicted.\n"
         f"{state['queued_requests']:,} queued in all; each shows at every replica that could take it."
     )
-    return Group(rows, *(Text(note, "yellow") for note in notes), Text(key, "dim"))
+    return Group(rows, *(Text(note, "yellow") for note in notes), Text(legend, "dim"))
 
 
 def _health(backend: dict[str, Any]) -> Text:
@@ -101,6 +107,7 @@ def _health(backend: dict[str, Any]) -> Text:
 
 
 def _hit_rate(backend: dict[str, Any]) -> str:
+    """By the engine's own count if it reports one, and otherwise as the gateway predicted, marked `~`."""
     if backend["engine_prompt_tokens"] and backend["engine_cached_tokens"] is not None:
         return percent(backend["engine_cached_tokens"] / backend["engine_prompt_tokens"])
     if backend.get("prompt_tokens"):

@@ -6,13 +6,13 @@ from typing import Any
 
 import yaml
 
-VERSION = 1
-SIZE_LIMIT = 16 << 20
+_FORMAT_VERSION = 1
+_MAX_FILE_BYTES = 16 << 20
 
 
-class _Loader(yaml.SafeLoader):
+class _UniqueKeyLoader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        """PyYAML lets a repeated key silently replace the first."""
+        """Refuses a repeated key, which PyYAML would let replace the first without a word."""
         seen = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
@@ -28,15 +28,15 @@ def read_config(path: Path) -> dict[str, Any]:
     """The file's settings. Raises `ValueError` with the file's name, and the line where there is one."""
     try:
         with path.expanduser().open("rb") as file:
-            content = file.read(SIZE_LIMIT + 1)
-        if len(content) > SIZE_LIMIT:
-            raise ValueError(f"{path} is over {SIZE_LIMIT} bytes, too large for a config file")
+            content = file.read(_MAX_FILE_BYTES + 1)
+        if len(content) > _MAX_FILE_BYTES:
+            raise ValueError(f"{path} is over {_MAX_FILE_BYTES} bytes, too large for a config file")
         # Given bytes, PyYAML honours a byte order mark.
-        values = yaml.load(content, _Loader)
+        values = yaml.load(content, _UniqueKeyLoader)
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
-        # The parser's own message quotes the line, which may hold a key.
+        # The parser's own message quotes the line, which may hold an API key.
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ValueError(f"{path}{line}: {error.problem}") from None
     except yaml.YAMLError:
@@ -47,13 +47,13 @@ def read_config(path: Path) -> dict[str, Any]:
         return {}
     if not isinstance(values, dict):
         raise ValueError(f"{path} must hold `name: value` pairs")
-    version = values.pop("version", VERSION)
-    if str(version) not in (str(VERSION), f"{VERSION}.0"):
-        raise ValueError(f"{path} has version {version}, and this kvgate reads version {VERSION}")
-    # A template that left a key empty must not open the gateway to all.
+    version = values.pop("version", _FORMAT_VERSION)
+    if str(version) not in (str(_FORMAT_VERSION), f"{_FORMAT_VERSION}.0"):
+        raise ValueError(f"{path} has version {version}, and this kvgate reads version {_FORMAT_VERSION}")
+    # An empty `api_key:` is usually a template's unset variable. Read as "no key", it would open the gateway.
     if "api_key" in values and values["api_key"] is None:
         raise ValueError(f"{path}: `api_key` has no value; give it one, or take the line out")
-    # Keys are often copied from flags.
+    # Names are often copied from flags, dashes included.
     named = {str(name).replace("-", "_"): value for name, value in values.items()}
     if len(named) < len(values):
         raise ValueError(f"{path} has a setting twice, once with `-` and once with `_`")

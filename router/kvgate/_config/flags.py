@@ -1,4 +1,4 @@
-"""Turns settings into flags, and flags into settings."""
+"""Makes a command-line flag of each setting, and builds the settings from the flags that were given."""
 
 import argparse
 from collections.abc import Iterable
@@ -6,55 +6,87 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic import ByteSize, ValidationError
+from pydantic.fields import FieldInfo
 
-from kvgate._config.settings import Settings
+from kvgate._config.settings import NoFlag, Settings
 from kvgate._support.errors import UserError
 
-#: By the last word of a setting's name.
+#: How help names a flag's value, by the last word of the setting's name.
 _METAVARS = {
     **dict.fromkeys(["target", "timeout"], "SECONDS"),
     **dict.fromkeys(["size", "tokens", "running", "connections"], "N"),
+    **dict.fromkeys(["backends", "url", "discover"], "URL"),
     "key": "KEY",
-    "backends": "URL",
     "routes": "PATH",
-    "url": "URL",
-    "discover": "URL",
     "namespace": "NAME",
 }
 
 
+def flag_of(name: str) -> str | None:
+    """The flag of a setting, if it has one. A list's flag is in the singular, since it is repeated."""
+    field = Settings.model_fields[name]
+    if NoFlag in field.metadata:
+        return None
+    flag = "--" + name.replace("_", "-")
+    return flag.removesuffix("s") if is_list(field) else flag
+
+
+def is_list(field: FieldInfo) -> bool:
+    return get_origin(field.annotation) is list
+
+
+def choices_of(field: FieldInfo) -> tuple[str, ...]:
+    """Empty unless the setting takes one of a few names."""
+    return get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+
+
+def metavar_of(name: str) -> str:
+    field = Settings.model_fields[name]
+    if choices := choices_of(field):
+        return "|".join(choices)
+    if Path in get_args(field.annotation):
+        return "FILE"
+    if field.annotation is ByteSize:
+        return "BYTES"
+    return _METAVARS.get(name.rpartition("_")[2], name.upper())
+
+
+def default_of(field: FieldInfo) -> str | None:
+    """The default as a user would type it, or `None` if the setting is off or empty by default."""
+    default = field.default
+    if field.is_required() or not default:
+        return None
+    if isinstance(default, ByteSize):
+        return default.human_readable()
+    return f"{default:g}" if isinstance(default, float) else str(default)
+
+
 def add_settings(parser: argparse._ActionsContainer, names: Iterable[str] = Settings.model_fields) -> None:
-    """A setting with no description has no flag. A flag left out leaves the other sources in force."""
     for name in names:
-        field = Settings.model_fields[name]
-        if field.description is None:
+        if (flag := flag_of(name)) is None:
             continue
+        field = Settings.model_fields[name]
+        # A flag that is left out must not appear in the result, or it would override the other sources.
         options: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS, "help": field.description}
-        flag, default, kind = "--" + name.replace("_", "-"), field.default, field.annotation
-        options["metavar"] = _METAVARS.get(name.rpartition("_")[2], name.upper())
-        if kind is bool:
-            parser.add_argument(
-                flag, action="store_true", **{k: v for k, v in options.items() if k != "metavar"}
-            )
-        elif get_origin(kind) is list:
-            parser.add_argument(flag.removesuffix("s"), action="append", **options)
+        if field.annotation is bool:
+            options["action"] = "store_true"
         else:
-            if get_origin(kind) is Literal:
-                options["metavar"] = "|".join(get_args(kind))
-            elif Path in get_args(kind):
-                options["metavar"] = "FILE"
-            elif isinstance(default, ByteSize):
-                default, options["metavar"] = default.human_readable(), "BYTES"
-            if default is not None:
-                options["help"] += f" (default: {default})"
-            parser.add_argument(flag, **options)
+            options["metavar"] = metavar_of(name)
+        if is_list(field):
+            options["action"] = "append"
+            options["help"] += "; repeat the flag for each"
+        if default := default_of(field):
+            options["help"] += f" (default: {default})"
+        parser.add_argument(flag, **options)
 
 
 def given_settings(args: argparse.Namespace) -> dict[str, Any]:
+    """The settings whose flags were given, still as text."""
     return {name: value for name, value in vars(args).items() if name in Settings.model_fields}
 
 
 def load_settings(given: dict[str, Any]) -> Settings:
+    """As `Settings(**given)`, but a mistake raises `UserError`."""
     try:
         return Settings(**given)
     except ValidationError as error:
@@ -64,9 +96,11 @@ def load_settings(given: dict[str, Any]) -> Settings:
 
 
 def describe_errors(error: ValidationError) -> str:
-    def describe(where: tuple[int | str, ...], message: str) -> str:
-        place = ", ".join(f"entry {part + 1}" if isinstance(part, int) else part for part in where)
-        message = message.removeprefix("Value error, ")
-        return f"{place}: {message}" if place else message
-
-    return "\n".join(describe(problem["loc"], problem["msg"]) for problem in error.errors())
+    """One line for each mistake, such as `backends, entry 2: unknown setting ...`."""
+    lines = []
+    for problem in error.errors():
+        place = ", ".join(f"entry {part + 1}" if isinstance(part, int) else part for part in problem["loc"])
+        # The messages of our own validators stand alone. pydantic's `msg` would put "Value error, " first.
+        message = str(problem["ctx"]["error"]) if problem["type"] == "value_error" else problem["msg"]
+        lines.append(f"{place}: {message}" if place else message)
+    return "\n".join(lines)

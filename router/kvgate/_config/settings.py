@@ -1,78 +1,55 @@
-"""Every setting, declared once. One with a description is also a flag."""
+"""The declaration of every setting. The flags and `docs/settings.md` are generated from it.
 
-import json
-import re
+The scheduler's defaults are declared in Rust, as `Config::default()`, and only read here.
+"""
+
+import difflib
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ByteSize,
-    Field,
-    PrivateAttr,
-    SecretStr,
-    model_validator,
-)
+from pydantic import BaseModel, BeforeValidator, ByteSize, Field, PrivateAttr, SecretStr, model_validator
 from pydantic_settings import BaseSettings, InitSettingsSource, NoDecode, PydanticBaseSettingsSource
 
-from kvgate._config.file import read_config
-from kvgate._discovery import check_source
-from kvgate._support.values import (
+from kvgate._config.fields import (
+    Admission,
     Count,
+    CountOrZero,
+    DiscoverySource,
     Key,
+    Namespace,
+    Policy,
+    Priority,
+    RoutePath,
     Seconds,
+    StateUrl,
     Url,
-    check_state_url,
-    parse_choice,
-    parse_count,
-    unknown,
+    parse_list,
 )
+from kvgate._config.file import read_config
+from kvgate._core import default_priority, scheduler_defaults
 
-Priority = Annotated[Literal["high", "normal", "low"], BeforeValidator(parse_choice)]
-#: The tenant of `api_key`.
+#: The name of the tenant that `api_key` belongs to.
 DEFAULT_TENANT = "default"
-_FILES = ("tls_cert", "tls_key", "backend_ca")
-_OWN_ROUTES = re.compile(r"/(health|ready|metrics|docs|openapi\.json|admin(/.*)?|v1/models(/.*)?)")
+#: In the config file, these paths are relative to the file.
+PATH_SETTINGS = ("tls_cert", "tls_key", "backend_ca")
+
+_SCHEDULER = scheduler_defaults()
+_MIB, _GIB, _PIB = 1 << 20, 1 << 30, 1 << 50
 
 
-def _listed(value: Any) -> Any:
-    """Takes one entry or several: in a list, as JSON, or with commas or spaces between them."""
-    if isinstance(value, str) and re.match(r'\s*\[\s*["{\]]', value):
-        value = json.loads(value)
-    entries: list[Any] = []
-    for entry in value if isinstance(value, list | tuple) else filter(None, [value]):
-        entries += entry.replace(",", " ").split() if isinstance(entry, str) else [entry]
-    return entries
+class NoFlag:
+    """Marks a setting that is too structured for the command line."""
 
 
-def _check_route(path: str) -> str:
-    if not re.fullmatch(r"(/[\w~:@-][\w.~:@-]*)+/?", path, re.ASCII):
-        raise ValueError("expected a whole path, such as /v1/audio/transcriptions")
-    if _OWN_ROUTES.fullmatch(path):
-        raise ValueError(f"{path} is the gateway's own")
-    return path
-
-
-def _check_namespace(name: str) -> str:
-    # As a pydantic `pattern`, this takes 10 MB to compile, and the process keeps them.
-    if not re.fullmatch(r"[\w.-]{1,100}", name):
-        raise ValueError("expected up to 100 letters, digits, dots, dashes and underscores")
-    return name
-
-
-def _repeated(values: Iterable[str]) -> str | None:
-    return next((value for value, times in Counter(values).items() if times > 1), None)
-
-
-# An error must not repeat its input, which may be a key.
+# An error must not quote its input, which may be an API key.
 class _Section(BaseModel, frozen=True, hide_input_in_errors=True):
+    """A group of settings, whose keys may have dashes and whose misspellings get a suggestion."""
+
     @model_validator(mode="before")
     @classmethod
-    def _name_misspellings(cls, values: Any) -> Any:
+    def _check_keys(cls, values: Any) -> Any:
         if isinstance(values, str) and "url" in cls.model_fields:
             return {"url": values}
         if not isinstance(values, dict):
@@ -80,122 +57,152 @@ class _Section(BaseModel, frozen=True, hide_input_in_errors=True):
         named = {str(name).replace("-", "_"): value for name, value in values.items()}
         for name in named:
             if name not in cls.model_fields:
-                raise ValueError(unknown("setting", name, cls.model_fields))
+                raise ValueError(_unknown_setting(name, sorted(cls.model_fields)))
         return named
 
 
 class Backend(_Section):
-    """One engine. What is set here outranks both the engine's own word and the setting for all backends."""
+    """One replica. What is set here overrides both what it reports and the setting for all replicas."""
 
-    url: Url
-    api_key: Key | None = None
-    kv_tokens: Count | None = None
-    max_running: Count | None = None
+    url: Url = Field(description="the replica's URL; a scheme, /v1 and a trailing slash are optional")
+    api_key: Key | None = Field(None, description="the key to send to it, in place of backend_api_key")
+    kv_tokens: Count | None = Field(None, description="its KV budget in tokens, for each data-parallel rank")
+    max_running: Count | None = Field(
+        None, description="the sequences that it may run at once, for each data-parallel rank"
+    )
 
 
 class Tenant(_Section):
-    name: str = Field(min_length=1, max_length=200)
-    api_keys: Annotated[list[Key], BeforeValidator(_listed)] = Field(min_length=1)
-    priority: Priority = "normal"
-    share: float = Field(1, ge=0.001, le=1000)
+    """A group of clients, known by their API keys."""
+
+    name: str = Field(min_length=1, max_length=200, description="its name in metrics and in the access log")
+    api_keys: Annotated[list[Key], BeforeValidator(parse_list)] = Field(
+        min_length=1, description="the keys that its clients send"
+    )
+    priority: Priority = Field(
+        default_priority(), description="the priority of its requests, which a header can lower but not raise"
+    )
+    share: float = Field(
+        1, ge=0.001, le=1000, description="its weight among the waiting tenants of the same priority"
+    )
 
 
 class Settings(_Section, BaseSettings, env_prefix="KVGATE_", env_ignore_empty=True):
     """The gateway's settings: from arguments, then `KVGATE_*` variables, then the file named by `config`."""
 
     config: Path | None = Field(None, description="a YAML file of these settings")
-    backends: Annotated[list[Backend], NoDecode, BeforeValidator(_listed)] = Field(
-        [], description="a replica's URL; repeat it for each"
+    backends: Annotated[list[Backend], NoDecode, BeforeValidator(parse_list)] = Field(
+        [], description="a replica's URL"
     )
-    discover: Annotated[
-        list[Annotated[str, AfterValidator(check_source)]], NoDecode, BeforeValidator(_listed)
-    ] = Field(
-        [], description="find replicas at k8s://NAMESPACE/SERVICE or dns://NAME:PORT; repeat it for each"
+    discover: Annotated[list[DiscoverySource], NoDecode, BeforeValidator(parse_list)] = Field(
+        [], description="find replicas at k8s://NAMESPACE/SERVICE or dns://NAME:PORT"
     )
-    state_url: Annotated[SecretStr, AfterValidator(check_state_url)] | None = Field(
-        None, description="share budgets with other gateways through this Valkey or Redis"
+    state_url: StateUrl | None = Field(
+        None, description="share the budgets with other gateways through this Valkey or Redis"
     )
-    state_namespace: Annotated[str, AfterValidator(_check_namespace)] = Field(
-        "default", description="keeps fleets in one store apart"
+    state_namespace: Namespace = Field(
+        "default", description="a name that keeps this fleet apart from others in the same state store"
     )
     host: str = Field("127.0.0.1", description="the address to listen on")
     port: int = Field(8080, ge=0, le=65_535, description="the port to listen on")
 
-    policy: Annotated[Literal["prefix", "round_robin", "least_load"], BeforeValidator(parse_choice)] = Field(
-        "prefix", description="how a replica is chosen"
+    policy: Policy = Field(_SCHEDULER["policy"], description="how a replica is chosen for a request")
+    admission: Admission = Field(
+        _SCHEDULER["admission"],
+        description="how much KV memory a request reserves for its output: the expected amount (predictive) "
+        "or its whole limit (strict). With off, no request waits; observe also counts those that would have",
     )
-    admission: Annotated[Literal["predictive", "strict", "observe", "off"], BeforeValidator(parse_choice)] = (
-        Field(
-            "predictive",
-            description="reserve the expected output (predictive) or the most (strict); or hold nothing "
-            "back (off), and count what would have been (observe)",
-        )
+    kv_tokens: Count | None = Field(
+        None, description="each replica's KV budget in tokens, in place of what it reports"
     )
-    kv_tokens: Count | None = Field(None, description="each replica's KV budget, in place of what it reports")
     max_running: Count | None = Field(
         None, description="the sequences that each replica may run at once, in place of what it reports"
     )
     ttft_target: Seconds | None = Field(
-        None, description="under overload, refuse early what cannot have its first token within this time"
+        _SCHEDULER["ttft_targets"]["default"],
+        description="under overload, refuse early a request whose first token would take longer than this",
     )
-    ttft_target_by_model: dict[str, Seconds] = {}
-    ttft_target_by_priority: dict[Priority, Seconds] = {}
+    ttft_target_by_model: Annotated[dict[str, Seconds], NoFlag] = Field(
+        {}, description="a TTFT target for each model named, in place of ttft_target"
+    )
+    ttft_target_by_priority: Annotated[dict[Priority, Seconds], NoFlag] = Field(
+        {}, description="a TTFT target for each priority named, in place of the model's and of ttft_target"
+    )
     token_gap_target: Seconds = Field(
-        0.06, description="the mean time between tokens to keep for requests that have a first-token target"
+        _SCHEDULER["token_gap_target"],
+        description="the mean time between tokens to keep for requests that have a TTFT target",
     )
     fit_max_tokens: bool = Field(
-        False, description="lower max_tokens where the engine would refuse the request"
+        False, description="lower max_tokens when it and the prompt would exceed the engine's context length"
     )
 
     api_key: Key | None = Field(None, description="the key that clients must send")
     admin_key: Key | None = Field(
         None, description="the key for changes through /admin, which are off without it"
     )
-    backend_api_key: Key | None = Field(None, description="the key to send to the replicas")
-    tenants: list[Tenant] = []
-    isolate_tenants: bool = Field(False, description="give each tenant a cache salt of its own")
+    backend_api_key: Key | None = Field(None, description="the key to send to the replicas, on probes too")
+    tenants: Annotated[list[Tenant], NoFlag] = Field(
+        [], description="groups of clients, each with its own keys, priority and share"
+    )
+    isolate_tenants: bool = Field(
+        False, description="give each tenant its own cache_salt, so that none can hit another's prefix cache"
+    )
     tls_cert: Path | None = Field(None, description="serve HTTPS with this PEM certificate chain")
-    tls_key: Path | None = Field(None, description="its private key")
-    backend_ca: Path | None = Field(None, description="the PEM roots to trust for https:// replicas")
-    routes: Annotated[
-        list[Annotated[str, AfterValidator(_check_route)]], NoDecode, BeforeValidator(_listed)
-    ] = Field([], description="a further path to proxy; repeat it for each")
+    tls_key: Path | None = Field(None, description="the PEM private key of that certificate")
+    backend_ca: Path | None = Field(
+        None,
+        description="the PEM root certificates to trust for https:// replicas, in place of SSL_CERT_FILE or "
+        "Mozilla's",
+    )
+    routes: Annotated[list[RoutePath], NoDecode, BeforeValidator(parse_list)] = Field(
+        [], description="a further path to proxy"
+    )
     access_log: bool = Field(False, description="write a line of JSON for each request to standard output")
 
-    queue_size: Annotated[int, BeforeValidator(parse_count)] = Field(
-        10_000, ge=0, lt=2**32, description="the requests that may wait for room"
+    queue_size: CountOrZero = Field(
+        _SCHEDULER["queue_size"], description="the most requests that may wait in the queue"
     )
-    queue_bytes: ByteSize = Field(ByteSize(2 << 30), gt=0, le=1 << 50, description="their bodies together")
+    queue_bytes: ByteSize = Field(
+        ByteSize(_SCHEDULER["queue_bytes"]),
+        gt=0,
+        le=_PIB,
+        description="the largest total size of the queued requests' bodies",
+    )
     max_body_size: ByteSize = Field(
-        ByteSize(128 << 20), gt=0, le=1 << 30, description="the largest request body"
+        ByteSize(128 * _MIB), gt=0, le=_GIB, description="the largest request body"
     )
-    max_connections: Count = Field(50_000, description="open connections from clients")
-    queue_timeout: Seconds = Field(1800, description="how long a request may wait for room")
-    connect_timeout: Seconds = Field(5, description="for a connection to a replica")
+    max_connections: Count = Field(50_000, description="the most open connections from clients")
+    queue_timeout: Seconds = Field(
+        _SCHEDULER["queue_timeout"], description="how long a request may wait in the queue"
+    )
+    connect_timeout: Seconds = Field(5, description="how long a connection to a replica may take to open")
     first_byte_timeout: Seconds = Field(
         300,
-        description="for a reply to begin, beyond the time for its prefill and, if not streamed, its output",
+        description="how long a reply may take to begin, beyond the time allowed for its prefill and, if it "
+        "is not streamed, for its output",
     )
-    stall_timeout: Seconds = Field(120, description="for the next part of a reply")
+    stall_timeout: Seconds = Field(120, description="how long a reply may pause between two of its parts")
     client_timeout: Seconds = Field(
-        90, description="for a client to send a request, or to read more of a reply"
+        90, description="how long a client may take to send a request, or to read more of a reply"
     )
-    shutdown_timeout: Seconds = Field(600, description="for open requests to finish after SIGTERM")
+    shutdown_timeout: Seconds = Field(600, description="how long open requests have to finish after SIGTERM")
 
-    _given: dict[str, Any] = PrivateAttr({})
+    _constructor_arguments: dict[str, Any] = PrivateAttr({})
 
     def __init__(self, **values: Any) -> None:
         super().__init__(**values)
-        self._given = values
+        self._constructor_arguments = values
 
     @model_validator(mode="after")
-    def _check_together(self) -> Self:
-        if url := _repeated(backend.url for backend in self.backends):
+    def _check_combinations(self) -> Self:
+        if url := _first_repeated(backend.url for backend in self.backends):
             raise ValueError(f"the backend {url} is listed twice")
-        names = [tenant.name for tenant in self.tenants] + [DEFAULT_TENANT] * (self.api_key is not None)
-        if name := _repeated(names):
+        names = [tenant.name for tenant in self.tenants]
+        if self.api_key is not None:
+            names.append(DEFAULT_TENANT)
+        if name := _first_repeated(names):
             raise ValueError(f"two tenants are named `{name}` (api_key's is `{DEFAULT_TENANT}`)")
-        if _repeated(key.get_secret_value() for key in [*client_keys(self), self.admin_key] if key):
+        if _first_repeated(key.get_secret_value() for key in [*client_keys(self), self.admin_key] if key):
             raise ValueError("one key is given twice among api_key, admin_key and the tenants")
         if (self.tls_cert is None) != (self.tls_key is None):
             raise ValueError("tls_cert and tls_key go together")
@@ -215,19 +222,38 @@ class Settings(_Section, BaseSettings, env_prefix="KVGATE_", env_ignore_empty=Tr
         if str(variables.get("port")).startswith("tcp://"):
             del variables["port"]
         path = init_settings().get("config") or variables.get("config")
-        from_file = read_config(Path(path)) if path else {}
-        for name in _FILES:
-            if path and isinstance(from_file.get(name), str):
-                from_file[name] = Path(path).expanduser().parent / Path(from_file[name]).expanduser()
-        return init_settings, *(InitSettingsSource(settings_cls, values) for values in (variables, from_file))
+        from_file = _read_settings_file(Path(path)) if path else {}
+        return (
+            init_settings,
+            InitSettingsSource(settings_cls, variables),
+            InitSettingsSource(settings_cls, from_file),
+        )
 
 
-def client_keys(settings: Settings) -> list[Key]:
-    return [key for tenant in settings.tenants for key in tenant.api_keys] + list(
-        filter(None, [settings.api_key])
-    )
+def client_keys(settings: Settings) -> list[SecretStr]:
+    """Every key that lets a client send requests. If there is none, the gateway asks for no key."""
+    keys = [key for tenant in settings.tenants for key in tenant.api_keys]
+    return [*keys, settings.api_key] if settings.api_key else keys
 
 
-def arguments(settings: Settings) -> dict[str, Any]:
-    """What they were made from, and so what makes them again once the config file has changed."""
-    return settings._given
+def constructor_arguments(settings: Settings) -> dict[str, Any]:
+    """A reload passes these to `Settings` again, so that flags keep their precedence over the new file."""
+    return settings._constructor_arguments
+
+
+def _read_settings_file(path: Path) -> dict[str, Any]:
+    values = read_config(path)
+    for name in PATH_SETTINGS:
+        if isinstance(values.get(name), str):
+            values[name] = path.expanduser().parent / Path(values[name]).expanduser()
+    return values
+
+
+def _first_repeated(values: Iterable[str]) -> str | None:
+    return next((value for value, times in Counter(values).items() if times > 1), None)
+
+
+def _unknown_setting(name: str, known: list[str]) -> str:
+    nearest = difflib.get_close_matches(name, known, n=1)
+    hint = f"did you mean `{nearest[0]}`?" if nearest else f"expected one of {', '.join(known)}"
+    return f"unknown setting `{name}`; {hint}"

@@ -1,72 +1,52 @@
-"""What the relay and the ledger are told of an engine."""
+"""Translates what is known of a replica into the backends that the Rust gateway is given."""
 
-import os
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
-
-import certifi
-
-from kvgate._config.settings import Backend, Settings
+from kvgate._control.replica_settings import ReplicaSettings
 from kvgate._core_types.config import BackendConfig, BackendSpec
 from kvgate._engines.facts import Cost, Facts
+from kvgate._engines.interface import ModelCard
 from kvgate._engines.parsing import COUNT_LIMIT
 
 
-@dataclass(frozen=True)
-class Target:
-    """An engine, with the settings for all backends filled in."""
-
-    url: str
-    #: The name that its certificate and `Host` header have, where that is not the URL's.
-    server_name: str | None = None
-    api_key: str | None = None
-    roots: Path | None = None
-    kv_tokens: int | None = None
-    max_running: int | None = None
-
-    @classmethod
-    def of(cls, backend: Backend, settings: Settings, server_name: str | None = None) -> "Target":
-        key = backend.api_key or settings.backend_api_key
-        roots = settings.backend_ca or Path(os.environ.get("SSL_CERT_FILE") or certifi.where())
-        return cls(
-            backend.url,
-            server_name,
-            key.get_secret_value() if key else None,
-            roots if backend.url.startswith("https") else None,
-            backend.kv_tokens or settings.kv_tokens,
-            backend.max_running or settings.max_running,
-        )
-
-    def __repr__(self) -> str:
-        return f"Target({self.url})"
-
-
-def rank_names(url: str, facts: Facts) -> dict[int, str]:
-    """Each data-parallel rank has its own cache, so to the core it is a backend of its own."""
+def backend_names(url: str, facts: Facts) -> dict[int, str]:
+    """The name of each data-parallel rank's backend. Each rank has its own KV cache, so it is a backend."""
     return {rank: f"{url}#{rank}" if len(facts.ranks) > 1 else url for rank in facts.ranks}
 
 
-def cost_in_force(target: Target, facts: Facts) -> Cost:
-    """A budget that the operator sets is in plain tokens."""
-    return Cost() if target.kv_tokens else facts.cost
+def cost_in_force(settings: ReplicaSettings, facts: Facts) -> Cost:
+    """A budget that the operator sets is in plain tokens, so it replaces the detected cost model too."""
+    return Cost() if settings.kv_tokens else facts.cost
 
 
-def backend_configs(target: Target, facts: Facts, cards: list[dict[str, Any]]) -> list[BackendConfig]:
-    """The relay's `BackendConfig` for each rank."""
-    cost = cost_in_force(target, facts)
-    pool = facts.kv_tokens and round(facts.kv_tokens * cost.scale) - facts.reserved_tokens
-    budget = target.kv_tokens or pool
-    # A budget set below the pool caps what runs; the engine's cache is still as large as it was.
-    memory = max(budget or 0, pool or 0)
-    aliases = [
-        str(alias) for card in cards if isinstance(card.get("aliases"), list) for alias in card["aliases"]
+def backend_configs(
+    settings: ReplicaSettings, facts: Facts, model_cards: list[ModelCard]
+) -> list[BackendConfig]:
+    spec = _spec(settings, facts, model_cards)
+    return [
+        {
+            "url": settings.url,
+            "server_name": settings.server_name,
+            "rank": rank if len(facts.ranks) > 1 else None,
+            "tokenizes": facts.tokenizes,
+            "api_key": settings.api_key,
+            "roots": str(settings.ca_file) if settings.ca_file else None,
+            "spec": spec | {"name": name},
+        }
+        for rank, name in backend_names(settings.url, facts).items()
     ]
-    max_running = target.max_running or facts.max_running
-    spec: BackendSpec = {
-        "models": [card["id"] for card in cards] + aliases,
+
+
+def _spec(settings: ReplicaSettings, facts: Facts, model_cards: list[ModelCard]) -> BackendSpec:
+    """The capacity and limits of one rank, which are the same for all."""
+    cost = cost_in_force(settings, facts)
+    usable_tokens = facts.kv_tokens and round(facts.kv_tokens * cost.scale) - facts.reserved_tokens
+    budget = settings.kv_tokens or usable_tokens
+    # A budget below the capacity limits what runs at once, but the engine still caches prefixes in all of it.
+    capacity = max(budget or 0, usable_tokens or 0)
+    max_running = settings.max_running or facts.max_running
+    return {
+        "models": _model_names(model_cards),
         "budget": budget,
-        "memory": int(memory * facts.cache_ratio) if memory or not facts.cache_ratio else None,
+        "memory": _prefix_cache_tokens(capacity, facts.cache_ratio),
         "cost": {
             "block": min(facts.block, COUNT_LIMIT),
             "fixed": cost.fixed,
@@ -82,15 +62,19 @@ def backend_configs(target: Target, facts: Facts, cards: list[dict[str, Any]]) -
         "completion_tokens": facts.completion_tokens,
         "abort_lag": facts.abort_lag,
     }
-    return [
-        {
-            "url": target.url,
-            "server_name": target.server_name,
-            "rank": rank if len(facts.ranks) > 1 else None,
-            "tokenizes": facts.tokenizes,
-            "api_key": target.api_key,
-            "roots": str(target.roots) if target.roots else None,
-            "spec": spec | {"name": name},
-        }
-        for rank, name in rank_names(target.url, facts).items()
-    ]
+
+
+def _model_names(model_cards: list[ModelCard]) -> list[str]:
+    """The base model first, then its adapters, and then the aliases of all of them."""
+    names = [card["id"] for card in model_cards]
+    for card in model_cards:
+        if isinstance(card.get("aliases"), list):
+            names += map(str, card["aliases"])
+    return names
+
+
+def _prefix_cache_tokens(capacity: int, cache_ratio: float) -> int | None:
+    """`None` if the size is not known. With prefix caching off it is 0, whatever the capacity."""
+    if cache_ratio == 0:
+        return 0
+    return int(capacity * cache_ratio) if capacity else None

@@ -1,4 +1,8 @@
-"""Has an engine count a few texts, so that the first real request is already priced for its tokenizer."""
+"""Calibrates the token estimator when a replica is first seen.
+
+kvgate has no tokenizer. It estimates a prompt's tokens from its bytes, by a fit to the counts that engines
+report. Having the engine count a few kinds of text gives that fit a start before the first real request.
+"""
 
 # ruff: noqa: RUF001
 
@@ -6,7 +10,7 @@ import json
 
 from kvgate._core import Gateway
 from kvgate._engines.client import Client
-from kvgate._engines.parsing import as_count
+from kvgate._engines.parsing import COUNT_LIMIT, as_count
 
 _PROSE = (
     "The ferry left a little after seven, when the fog had lifted enough to show the far bank. Most of the "
@@ -37,13 +41,14 @@ _NUMBERS = "".join(
 )
 
 _TEXTS = (_PROSE * 2, _CODE * 2, _CHINESE * 3, _RUSSIAN * 6, _NUMBERS)
-# Two lengths tell the template's preamble from its cost for each message.
+# Chats of two lengths let the fit separate the chat template's fixed tokens from those for each message.
 _CHATS = [[{"role": ("user", "assistant")[i % 2], "content": "Go on"} for i in range(n)] for n in (1, 9)]
 
 
 async def calibrate(client: Client, gateway: Gateway, model: str) -> None:
+    """Sends each sample to the replica's `/tokenize`, and passes the count on to the gateway."""
     for prompt in [{"prompt": text} for text in _TEXTS] + [{"messages": chat} for chat in _CHATS]:
         body = json.dumps({"model": model} | prompt).encode()
         tokens = as_count((await client.json("/tokenize", body)).get("count"))
-        if tokens is not None and tokens < 2**32:
+        if tokens is not None and tokens <= COUNT_LIMIT:
             gateway.calibrate(body, "messages" in prompt, tokens)

@@ -1,4 +1,4 @@
-"""The running gateway, and which replicas it has."""
+"""The control plane's central object, which owns the Rust gateway and keeps its list of backends current."""
 
 import asyncio
 import contextlib
@@ -6,126 +6,109 @@ import functools
 import logging
 import ssl
 from collections.abc import Iterable
-from typing import Any
 
-from kvgate._config.settings import Backend, Settings, client_keys
-from kvgate._control.backend_config import Target
+from kvgate._config.reload import check_reload
+from kvgate._config.settings import Backend, Settings
 from kvgate._control.gateway_config import gateway_config
+from kvgate._control.membership import ADMIN, SETTINGS, Listing, Membership
 from kvgate._control.replica import Replica
+from kvgate._control.replica_settings import ReplicaSettings
 from kvgate._control.state import FleetState, backend_states
 from kvgate._core import Gateway
 from kvgate._discovery import Found, follow
+from kvgate._engines.interface import ModelCard
 from kvgate._support.errors import UserError
 
 log = logging.getLogger("kvgate")
 
-#: How long to wait for new replicas to answer, so that the next request finds them.
-FIRST_LOOK_SECONDS = 3.0
 MAX_REPLICAS = 4096
-_NEED_RESTART = ("host", "port", "discover", "state_url", "state_namespace")
+#: A change waits this long for its new replicas to answer, so that the next request finds them in service.
+FIRST_POLL_WAIT_SECONDS = 3.0
+#: At start-up, for every discovery source to give its first list, and for those replicas to answer.
+_FIRST_DISCOVERY_WAIT_SECONDS = 2 * FIRST_POLL_WAIT_SECONDS
+_FIRST_DISCOVERY_CHECK_SECONDS = 0.02
+_CANCEL_AGAIN_SECONDS = 0.25
 
 
 class Fleet:
-    """Made inside a running event loop, and bound to it."""
+    """The Rust gateway, its replicas, and the tasks that poll them, follow discovery and use the store.
+
+    It must be made inside a running event loop, and used only from that loop.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        _check_roots(settings)
+        _check_backend_ca(settings)
         try:
             self.gateway = Gateway(gateway_config(settings))
         except ValueError as error:
             raise UserError(str(error)) from None
         self.last_reload_failed = False
+        #: By URL, as are their poll tasks.
         self.replicas: dict[str, Replica] = {}
-        self._watches: dict[str, asyncio.Task[None]] = {}
-        #: By who listed them, and then by URL. A later source outranks an earlier one.
-        self._listed: dict[str, dict[str, tuple[Backend, str | None]]] = {
-            source: {} for source in (*settings.discover, "settings", "admin")
-        }
-        #: Whether each source of discovery answers, once it has been asked.
+        self._poll_tasks: dict[str, asyncio.Task[None]] = {}
+        self._background_tasks: list[asyncio.Task[None]] = []
+        self._membership = Membership(settings.discover)
         self._discovery_up: dict[str, bool] = {}
-        #: By who wants them drained. A replica serves only while no one does.
-        self._drained: dict[str, set[str]] = {source: set() for source in (*settings.discover, "admin")}
-        self._followers: list[asyncio.Task[None]] = []
-        self._changing = asyncio.Lock()
+        self._reconciling = asyncio.Lock()
 
     async def start(self) -> None:
+        """Returns when the first replicas and the store have each answered, failed or taken too long."""
         for source in self.settings.discover:
-            self._followers.append(
-                asyncio.create_task(follow(source, functools.partial(self._found, source)))
-            )
-        await self._apply_settings()
+            following = follow(source, functools.partial(self._on_discovery, source))
+            self._background_tasks.append(asyncio.create_task(following))
+        await self._apply_listed_backends()
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(2 * FIRST_LOOK_SECONDS):
+            async with asyncio.timeout(_FIRST_DISCOVERY_WAIT_SECONDS):
                 while self._discovery_up.keys() < set(self.settings.discover):
-                    await asyncio.sleep(0.02)
+                    await asyncio.sleep(_FIRST_DISCOVERY_CHECK_SECONDS)
         if self.settings.state_url is not None:
-            # Imported here, since most gateways have no use for its three megabytes.
-            from kvgate._control.store import Store
-
-            store = Store(
-                self.gateway, self.settings.state_url.get_secret_value(), self.settings.state_namespace
-            )
-            self._followers.append(asyncio.create_task(store.run()))
-            await store.tried.wait()
+            await self._join_store(self.settings.state_url.get_secret_value())
 
     async def close(self) -> None:
-        tasks = [*self._followers, *self._watches.values()]
-        await _stop(tasks)
+        await _cancel([*self._background_tasks, *self._poll_tasks.values()])
         self.gateway.close()
 
     async def reload(self, settings: Settings) -> None:
         """Takes on all of `settings`, or raises `UserError` and takes on none."""
-        for name in _NEED_RESTART:
-            if getattr(settings, name) != getattr(self.settings, name):
-                raise UserError(f"a change to {name} needs a restart")
-        if (settings.tls_cert is None) != (self.settings.tls_cert is None):
-            raise UserError("turning TLS on or off needs a restart")
-        # A file that is caught half written lacks its end, or everything.
-        if self.settings.backends and not settings.backends:
-            raise UserError("the new settings list no backend")
-        if client_keys(self.settings) and not client_keys(settings):
-            raise UserError("the new settings have no API key, and opening the gateway needs a restart")
-        if self.settings.admin_key and not settings.admin_key:
-            raise UserError("the new settings have no admin key, and turning /admin off needs a restart")
-        _check_roots(settings)
+        check_reload(self.settings, settings)
+        _check_backend_ca(settings)
         try:
             self.gateway.reconfigure(gateway_config(settings))
         except ValueError as error:
             raise UserError(str(error)) from None
         self.settings = settings
-        await self._apply_settings()
+        await self._apply_listed_backends()
 
     async def add(self, backend: Backend) -> None:
-        """Adds a backend, or puts one that is there back in service."""
+        """Adds a replica. For one that is there already, ends its drain and applies any settings given."""
         if backend.url not in self.replicas and len(self.replicas) >= MAX_REPLICAS:
             raise UserError(f"there are {MAX_REPLICAS} backends already")
-        for urls in self._drained.values():
-            urls.discard(backend.url)
+        self._membership.end_drain_everywhere(backend.url)
         self._apply_drains()
-        # One that no one lists is only waiting to be removed.
-        is_staying = backend.url in self.replicas and backend.url in self._wanted()
-        if not is_staying or backend.model_fields_set != {"url"}:
-            # A discovered pod's certificate has its Service's name, whatever else is set for it.
-            _, server_name = self._wanted().get(backend.url, (None, None))
-            self._listed["admin"][backend.url] = (backend, server_name)
-            await self._apply()
+        # Listing it under /admin keeps a pod in the fleet after discovery drops it, so merely ending a drain
+        # must not do that. But a replica that no source lists is about to be removed, and needs the listing.
+        is_staying = backend.url in self.replicas and backend.url in self._membership.wanted()
+        has_own_settings = backend.model_fields_set != {"url"}
+        if has_own_settings or not is_staying:
+            self._membership.add_by_admin(backend)
+            await self._reconcile()
 
     async def remove(self, url: str) -> None:
-        """Its open requests run to their end."""
-        for backends in self._listed.values():
-            backends.pop(url, None)
-        await self._apply()
+        """Removes a replica. Its open requests run to their end."""
+        self._membership.unlist_everywhere(url)
+        await self._reconcile()
 
     def drain(self, url: str) -> None:
-        """Lasts until the backend is added again, or is removed."""
-        self._drained["admin"].add(url)
+        """Gives a replica no new requests, until it is added again or removed."""
+        self._membership.drain_by_admin(url)
         self._apply_drains()
 
-    def models(self) -> list[dict[str, Any]]:
-        cards: dict[str, dict[str, Any]] = {}
+    def model_cards(self) -> list[ModelCard]:
+        """One card for each model, from the first replica that serves it."""
+        cards: dict[str, ModelCard] = {}
         for replica in self.replicas.values():
-            for card in replica.cards:
+            for card in replica.model_cards:
                 cards.setdefault(card["id"], card)
         return list(cards.values())
 
@@ -134,76 +117,97 @@ class Fleet:
         backends = backend_states(snapshot, self.replicas.values())
         return FleetState(snapshot, backends, self._discovery_up, self.last_reload_failed)
 
-    async def _apply_settings(self) -> None:
-        self._listed["settings"] = {backend.url: (backend, None) for backend in self.settings.backends}
-        await self._apply()
+    async def _join_store(self, url: str) -> None:
+        # Imported here, because the Redis client takes 3 MB and most gateways have no store.
+        from kvgate._control.store import Store
 
-    async def _found(self, source: str, found: list[Found] | None) -> None:
-        """While a source cannot be asked, its last list stands."""
-        if found is not None:
-            self._drained[source] -= {f.url for f in found if not f.draining}
-            self._apply_drains()
-            # One that is first seen on its way out is of no use.
-            wanted = [f for f in found if not f.draining or f.url in self.replicas]
-            self._listed[source] = {f.url: (Backend(url=f.url), f.server_name) for f in wanted}
-            await self._apply()
-            # Only now, so that a pod's successor in the same list is serving first.
-            self._drained[source] = {f.url for f in found if f.draining}
-            self._apply_drains()
-        self._discovery_up[source] = found is not None
+        store = Store(self.gateway, url, self.settings.state_namespace)
+        self._background_tasks.append(asyncio.create_task(store.run()))
+        await store.joined_or_failed.wait()
 
-    def _wanted(self) -> dict[str, tuple[Backend, str | None]]:
-        return {url: entry for backends in self._listed.values() for url, entry in backends.items()}
+    async def _apply_listed_backends(self) -> None:
+        self._membership.replace_list(SETTINGS, map(Listing, self.settings.backends))
+        await self._reconcile()
 
-    async def _apply(self) -> None:
-        async with self._changing:
-            wanted = self._wanted()
-            for url, (backend, server_name) in list(wanted.items())[:MAX_REPLICAS]:
-                target = Target.of(backend, self.settings, server_name)
-                if url not in self.replicas:
-                    self.replicas[url] = Replica(target, self.gateway, self._configure)
-                    self._watches[url] = asyncio.create_task(self.replicas[url].watch())
-                elif self.replicas[url].target != target:
-                    self.replicas[url].target = target
+    async def _on_discovery(self, source: str, pods: list[Found] | None) -> None:
+        """`None` means that the source cannot be asked. Its last list then stays in force."""
+        if pods is not None:
+            self._membership.end_drains(source, (pod.url for pod in pods if not pod.draining))
             self._apply_drains()
-            # The old go only when the new are in, so that no request finds its model missing between.
+            # A pod that is already draining when it is first seen would get no request, so it is not added.
+            listings = [
+                Listing(Backend(url=pod.url), pod.server_name)
+                for pod in pods
+                if not pod.draining or pod.url in self.replicas
+            ]
+            self._membership.replace_list(source, listings)
+            await self._reconcile()
+            # Drains begin last, so that a pod's replacement in the same list is in service before it stops.
+            self._membership.replace_drains(source, (pod.url for pod in pods if pod.draining))
+            self._apply_drains()
+        self._discovery_up[source] = pods is not None
+
+    async def _reconcile(self) -> None:
+        """Makes the replicas match the membership.
+
+        New replicas get time to come into service before old ones are removed, so that no request arrives
+        in between and finds its model missing.
+        """
+        async with self._reconciling:
+            wanted = self._membership.wanted()
+            for listing in list(wanted.values())[:MAX_REPLICAS]:
+                self._add_or_update(listing)
+            self._apply_drains()
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(FIRST_LOOK_SECONDS):
+                async with asyncio.timeout(FIRST_POLL_WAIT_SECONDS):
                     for replica in self.replicas.values():
-                        await replica.looked.wait()
-            # One listed again meanwhile stays. One dropped meanwhile waits for its own change's new ones.
-            for url in self.replicas.keys() - wanted.keys() - self._wanted().keys():
+                        await replica.first_poll_done.wait()
+            # The membership may have changed during the wait. A replica that was listed again stays. One that
+            # was dropped meanwhile is left to the next reconcile, which first waits for its replacements.
+            for url in self.replicas.keys() - wanted.keys() - self._membership.wanted().keys():
                 log.info("%s is removed", url)
                 del self.replicas[url]
-                self._drained["admin"].discard(url)
-            self._configure()
-            await _stop([self._watches.pop(url) for url in self._watches.keys() - self.replicas.keys()])
+                self._membership.end_drains(ADMIN, [url])
+            self._send_backends()
+            removed = self._poll_tasks.keys() - self.replicas.keys()
+            await _cancel([self._poll_tasks.pop(url) for url in removed])
+
+    def _add_or_update(self, listing: Listing) -> None:
+        settings = ReplicaSettings.resolve(listing.backend, self.settings, listing.server_name)
+        replica = self.replicas.get(settings.url)
+        if replica is None:
+            self.replicas[settings.url] = replica = Replica(settings, self.gateway, self._send_backends)
+            self._poll_tasks[settings.url] = asyncio.create_task(replica.poll_forever())
+        elif replica.settings != settings:
+            replica.settings = settings
 
     def _apply_drains(self) -> None:
-        drained = {url for urls in self._drained.values() for url in urls}
+        draining = self._membership.draining()
         for url, replica in self.replicas.items():
-            if replica.draining != (url in drained):
-                replica.draining = url in drained
+            if replica.draining != (url in draining):
+                replica.draining = url in draining
                 log.info("%s is %s", url, "draining" if replica.draining else "no longer draining")
-                replica.tell_health()
+                replica.report_health()
 
-    def _configure(self) -> None:
-        self.gateway.set_backends([c for replica in self.replicas.values() for c in replica.configs()])
-        for replica in self.replicas.values():
+    def _send_backends(self) -> None:
+        replicas = self.replicas.values()
+        self.gateway.set_backends([config for replica in replicas for config in replica.configs()])
+        # The scheduler takes a backend that is new to it for healthy.
+        for replica in replicas:
             if replica.draining or replica.problem is not None:
-                replica.tell_health()
+                replica.report_health()
 
 
-async def _stop(tasks: Iterable[asyncio.Task[None]]) -> None:
-    """A client library can swallow a cancellation that coincides with a reply, so it is repeated."""
+async def _cancel(tasks: Iterable[asyncio.Task[None]]) -> None:
+    """Cancels until the tasks end. A client library can swallow a cancellation that arrives with a reply."""
     running = set(tasks)
     while running:
         for task in running:
             task.cancel()
-        _, running = await asyncio.wait(running, timeout=0.25)
+        _, running = await asyncio.wait(running, timeout=_CANCEL_AGAIN_SECONDS)
 
 
-def _check_roots(settings: Settings) -> None:
+def _check_backend_ca(settings: Settings) -> None:
     try:
         if settings.backend_ca is not None:
             ssl.create_default_context(cafile=settings.backend_ca)

@@ -1,240 +1,270 @@
-"""Keeps up with one engine: whether it is there, what it serves and can hold, and how busy it is."""
+"""Polls one replica, and tells the Rust gateway what it finds.
+
+Each poll has three steps:
+
+1. Describe: list the models, and detect the engine and its capacity. Most polls skip this step.
+2. Probe: the health check, which puts the replica's backends in or out of service.
+3. Scrape: read the engine's load, which corrects the ledger and reveals restarts.
+"""
 
 import asyncio
 import contextlib
-import functools
 import logging
-import ssl
 import time
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from http import HTTPStatus
 
 import httpx
 
-from kvgate._control.backend_config import Target, backend_configs, rank_names
+from kvgate._control.backend_config import backend_configs, backend_names
 from kvgate._control.calibration import calibrate
+from kvgate._control.replica_client import connect
+from kvgate._control.replica_settings import ReplicaSettings
 from kvgate._core import Gateway
 from kvgate._core_types.config import BackendConfig, EngineLoad
 from kvgate._engines.client import Client, UnexpectedReply
 from kvgate._engines.detection import detect, list_models
 from kvgate._engines.facts import Facts
-from kvgate._engines.interface import EngineApi
-from kvgate._engines.load import Reading
+from kvgate._engines.interface import EngineApi, ModelCard
+from kvgate._engines.load import Load, Reading
 from kvgate._engines.parsing import COUNT_LIMIT
 from kvgate._support.connection_errors import explain, is_connection_refused
 
 log = logging.getLogger("kvgate")
 
-POLL_SECONDS = 1.0
-#: Adapters come and go while an engine runs.
-MODELS_SECONDS = 5.0
-#: An engine in a long prefill answers slowly.
-ANSWER_SECONDS = 5.0
-TIMEOUTS_TO_FAIL = 3
+POLL_INTERVAL_SECONDS = 1.0
+#: The models are listed again this often, because LoRA adapters are loaded and unloaded while an engine runs.
+DESCRIBE_INTERVAL_SECONDS = 5.0
+#: For each read from the replica. It is long because an engine answers slowly during a long prefill.
+READ_TIMEOUT_SECONDS = 5.0
+#: A reply that trickles in never reaches the read timeout, so each step also has a deadline.
+DESCRIBE_AND_PROBE_TIMEOUT_SECONDS = 30.0
+SCRAPE_TIMEOUT_SECONDS = 10.0
+#: A replica that produced a token this recently is alive, even if its probes time out.
+RECENT_GENERATION_SECONDS = 10.0
+#: Otherwise, this many unanswered polls in a row take it out of service.
+MAX_UNANSWERED_POLLS = 3
+#: Two scrapes that differ by no more than this in the process's start time are of the same process.
+_START_TIME_TOLERANCE_SECONDS = 1e-3
+
 _NO_ANSWER = (httpx.HTTPError, TimeoutError)
+_KEY_REFUSED = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
+_TRY_AGAIN_LATER = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
 
 
 class Replica:
-    """`changed` is called when `configs` has something new to say."""
+    """What is known of one replica, and the loop that keeps it current.
 
-    def __init__(self, target: Target, gateway: Gateway, changed: Callable[[], None]) -> None:
-        self.target = target
+    `on_configs_changed` is called whenever `configs()` would return something new.
+    """
+
+    def __init__(
+        self, settings: ReplicaSettings, gateway: Gateway, on_configs_changed: Callable[[], None]
+    ) -> None:
+        #: Assigning new settings makes the poll loop reconnect with them.
+        self.settings = settings
         self.facts = Facts()
-        self.cards: list[dict[str, Any]] = []
+        self.model_cards: list[ModelCard] = []
         self.reading = Reading()
         #: Why it cannot take requests, or `None` if it can.
         self.problem: str | None = "not reached yet"
         self.draining = False
-        self.looked = asyncio.Event()
+        #: Set once the first poll has put it in service or has failed.
+        self.first_poll_done = asyncio.Event()
         self._gateway = gateway
-        self._changed = changed
+        self._on_configs_changed = on_configs_changed
         self._engine_api: EngineApi | None = None
-        self._has_served = False
-        self._started: float | None = None
-        self._listed_at = 0.0
-        self._timeouts = 0
-        self._may_have_changed = True
+        #: The scheduler is told of a replica only after it has passed a probe.
+        self._is_registered = False
+        self._process_started_at: float | None = None
+        self._described_at = 0.0
+        self._unanswered_polls = 0
+        #: After a failure or a restart, another engine or model may be at this URL.
+        self._needs_detection = True
 
     @property
-    def names(self) -> dict[int, str]:
-        return rank_names(self.target.url, self.facts)
+    def backend_names(self) -> dict[int, str]:
+        """By data-parallel rank."""
+        return backend_names(self.settings.url, self.facts)
 
     def configs(self) -> list[BackendConfig]:
-        return backend_configs(self.target, self.facts, self.cards) if self._has_served else []
+        return backend_configs(self.settings, self.facts, self.model_cards) if self._is_registered else []
 
-    def tell_health(self) -> None:
-        for name in self.names.values():
+    def report_health(self) -> None:
+        for name in self.backend_names.values():
             self._gateway.set_healthy(name, self.problem is None and not self.draining)
 
-    async def watch(self) -> None:
+    async def poll_forever(self) -> None:
         while True:
-            target = self.target
+            settings = self.settings
             try:
-                async with _connect(target) as http:
-                    client = Client(http, target.server_name)
-                    while self.target is target:
-                        await self._look(client)
-                        self.looked.set()
-                        await asyncio.sleep(POLL_SECONDS)
+                async with connect(settings, READ_TIMEOUT_SECONDS) as client:
+                    while self.settings is settings:
+                        await self._poll_once(client)
+                        self.first_poll_done.set()
+                        await asyncio.sleep(POLL_INTERVAL_SECONDS)
             except Exception as error:
-                # No reply, however odd, may end the watch and leave the backend in its last state.
-                self._fail(f"cannot be watched: {error!r}")
-                self.looked.set()
-                await asyncio.sleep(POLL_SECONDS)
+                # If an odd reply could end this loop, the backend would stay in its last state for good.
+                self._take_out_of_service(f"cannot be watched: {error!r}")
+                self.first_poll_done.set()
+                await asyncio.sleep(POLL_INTERVAL_SECONDS)
 
-    async def _look(self, client: Client) -> None:
+    async def _poll_once(self, client: Client) -> None:
         try:
-            # httpx's timeout is for each read, which a trickle would never reach.
-            async with asyncio.timeout(6 * ANSWER_SECONDS):
-                if self._may_have_changed or time.monotonic() - self._listed_at > MODELS_SECONDS:
-                    await self._discover(client)
+            async with asyncio.timeout(DESCRIBE_AND_PROBE_TIMEOUT_SECONDS):
+                if self._needs_detection or time.monotonic() - self._described_at > DESCRIBE_INTERVAL_SECONDS:
+                    await self._describe(client)
                 await self._probe(client)
         except UnexpectedReply as error:
-            self._fail(str(error))
+            self._take_out_of_service(str(error))
         except _NO_ANSWER as error:
-            if not self._is_merely_busy(error):
-                self._fail(f"no answer: {explain(error)}")
-                if is_connection_refused(error):
-                    self._note_restart()
-            else:
+            if self._tolerate_no_answer(error):
                 await self._scrape(client)
+                return
+            self._take_out_of_service(f"no answer: {explain(error)}")
+            if is_connection_refused(error):
+                # Nothing listens on the port, so the process has gone, and its prefix cache with it.
+                self._report_restart()
         else:
-            self._timeouts = 0
-            await self._serve(client)
+            self._unanswered_polls = 0
+            await self._put_in_service(client)
             await self._scrape(client)
 
-    def _is_merely_busy(self, error: Exception) -> bool:
+    def _tolerate_no_answer(self, error: Exception) -> bool:
+        """Counts an unanswered poll, and returns whether the replica may merely be busy."""
         if isinstance(error, httpx.ConnectError) or self.problem is not None:
             return False
-        silences = [self._gateway.silent_seconds(name) for name in self.names.values()]
-        generates = any(silence is not None and silence < 2 * ANSWER_SECONDS for silence in silences)
-        self._timeouts = 0 if generates else self._timeouts + 1
-        return self._timeouts < TIMEOUTS_TO_FAIL
+        silences = [self._gateway.silent_seconds(name) for name in self.backend_names.values()]
+        is_generating = any(
+            seconds is not None and seconds < RECENT_GENERATION_SECONDS for seconds in silences
+        )
+        self._unanswered_polls = 0 if is_generating else self._unanswered_polls + 1
+        return self._unanswered_polls < MAX_UNANSWERED_POLLS
 
-    async def _discover(self, client: Client) -> None:
-        try:
-            cards = await list_models(client)
-        except UnexpectedReply as error:
-            if error.status in (401, 403) and self.target.api_key is not None:
-                raise UnexpectedReply(f"it refuses the key that is set for it ({error})") from None
-            if error.status >= 500:
-                raise
-            # One that will not list its models is tried with any, and with the client's own key.
-            cards = self.cards if error.status in (408, 429) else []
-            if error.status in (401, 403) and self._may_have_changed:
-                log.warning("%s wants a key to say what it serves. Set --backend-api-key.", self.target.url)
+    async def _describe(self, client: Client) -> None:
+        model_cards = await self._list_models(client)
         engine_api, facts = self._engine_api, self.facts
-        is_other_model = _base(cards) != _base(self.cards)
-        if self._may_have_changed or is_other_model or facts.kv_tokens is None:
-            found = await detect(client, cards)
-            # Metrics that fail for a while must not lift the cap.
-            if found[1].kv_tokens or not facts.kv_tokens or is_other_model:
-                engine_api, facts = found
+        model_changed = _base_model(model_cards) != _base_model(self.model_cards)
+        if self._needs_detection or model_changed or facts.kv_tokens is None:
+            detected_api, detected = await detect(client, model_cards)
+            # If the engine's metrics fail for a while, its capacity reads as unknown, which means no budget
+            # at all. So for the same model, a known capacity is kept.
+            if detected.kv_tokens or not facts.kv_tokens or model_changed:
+                engine_api, facts = detected_api, detected
         if facts.unusable:
             raise UnexpectedReply(facts.unusable)
-        before, is_news = self.configs(), facts != self.facts or is_other_model
-        self._engine_api, self.facts, self.cards = engine_api, facts, cards
-        self._listed_at, self._may_have_changed = time.monotonic(), False
-        if self.configs() != before:
-            self._changed()
-            if is_news:
-                await self._introduce(client)
+
+        configs_before = self.configs()
+        engine_changed = model_changed or facts != self.facts
+        self._engine_api, self.facts, self.model_cards = engine_api, facts, model_cards
+        self._described_at = time.monotonic()
+        self._needs_detection = False
+        if self.configs() != configs_before:
+            self._on_configs_changed()
+            if engine_changed:
+                await self._log_and_calibrate(client)
+
+    async def _list_models(self, client: Client) -> list[ModelCard]:
+        """Empty if the replica will not list them. It then gets requests for any model."""
+        try:
+            return await list_models(client)
+        except UnexpectedReply as error:
+            if error.status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+                raise
+            if error.status in _TRY_AGAIN_LATER:
+                return self.model_cards
+            if error.status in _KEY_REFUSED and self.settings.api_key is not None:
+                raise UnexpectedReply(f"it refuses the key that is set for it ({error})") from None
+            if error.status in _KEY_REFUSED and self._needs_detection:
+                # It stays in service, because each client's own key may still work.
+                log.warning("%s wants a key to say what it serves. Set --backend-api-key.", self.settings.url)
+            return []
 
     async def _probe(self, client: Client) -> None:
         try:
             await client.fetch(self.facts.probe_path)
         except UnexpectedReply as error:
-            # A server without this route has still shown that it is there.
-            if error.status >= 500:
+            # A 4xx means that the server lacks this route, but it has still shown that it is alive.
+            if error.status >= HTTPStatus.INTERNAL_SERVER_ERROR:
                 raise
 
-    async def _serve(self, client: Client) -> None:
-        problem, self.problem = self.problem, None
-        if not self._has_served:
-            self._has_served = True
+    async def _put_in_service(self, client: Client) -> None:
+        earlier_problem, self.problem = self.problem, None
+        if not self._is_registered:
+            self._is_registered = True
             try:
-                self._changed()
+                self._on_configs_changed()
             except ValueError:
-                # The relay takes all replicas or none, so one that it refuses would block every later change.
-                self._has_served, self.problem = False, problem
+                # The gateway accepts a list of backends whole or not at all. If this one stayed in the list,
+                # every later change to the fleet would be refused too.
+                self._is_registered, self.problem = False, earlier_problem
                 raise
-            await self._introduce(client)
-        elif problem is not None:
-            log.info("%s is back", self.target.url)
-        # Said every time, since the relay takes a backend out by itself when it cannot connect.
-        self.tell_health()
-        self.looked.set()
+            await self._log_and_calibrate(client)
+        elif earlier_problem is not None:
+            log.info("%s is back", self.settings.url)
+        # Repeated on every poll, because the relay takes a backend out by itself when it cannot connect.
+        self.report_health()
+        self.first_poll_done.set()
 
-    async def _introduce(self, client: Client) -> None:
-        facts, model = self.facts, _base(self.cards)
-        tokens = self.target.kv_tokens or facts.kv_tokens
+    async def _log_and_calibrate(self, client: Client) -> None:
+        facts, model = self.facts, _base_model(self.model_cards)
+        tokens = self.settings.kv_tokens or facts.kv_tokens
         capacity = f"{tokens:,} KV tokens" if tokens else "unknown KV capacity, so no cap (set --kv-tokens)"
         ranks = f" on each of {len(facts.ranks)} ranks" if len(facts.ranks) > 1 else ""
         log.info(
-            "%s: %s engine, %s, %s%s", self.target.url, facts.engine, model or "any model", capacity, ranks
+            "%s: %s engine, %s, %s%s", self.settings.url, facts.engine, model or "any model", capacity, ranks
         )
         if self._engine_api is not None and facts.tokenizes and model:
             with contextlib.suppress(UnexpectedReply, *_NO_ANSWER):
-                async with asyncio.timeout(ANSWER_SECONDS):
+                async with asyncio.timeout(READ_TIMEOUT_SECONDS):
                     await calibrate(client, self._gateway, model)
 
     async def _scrape(self, client: Client) -> None:
-        """A failure here changes nothing but what is known: the ledger carries on alone."""
+        """A failed scrape leaves the replica in service. The ledger then works without corrections."""
         reading = Reading()
         if self._engine_api is not None:
             with contextlib.suppress(UnexpectedReply, *_NO_ANSWER):
-                async with asyncio.timeout(2 * ANSWER_SECONDS):
+                async with asyncio.timeout(SCRAPE_TIMEOUT_SECONDS):
                     reading = await self._engine_api.read(client)
         self.reading = reading
         if reading.started is not None:
-            if self._started is not None and abs(reading.started - self._started) > 1e-3:
-                log.info("%s has restarted", self.target.url)
-                self._note_restart()
-            self._started = reading.started
-        for rank, name in self.names.items():
-            if (load := reading.loads.get(rank)) is not None:
-                report: EngineLoad = {
-                    "running": load.running and min(load.running, COUNT_LIMIT),
-                    "waiting": load.waiting and min(load.waiting, COUNT_LIMIT),
-                    "kv_usage": load.kv_usage and min(load.kv_usage, 1.0),
-                    "preemptions": load.preemptions,
-                    "generated_tokens": load.generated_tokens,
-                }
-                self._gateway.report_load(name, report)
+            self._check_for_restart(reading.started)
+        for rank, name in self.backend_names.items():
+            if rank in reading.loads:
+                self._gateway.report_load(name, _engine_load(reading.loads[rank]))
 
-    def _note_restart(self) -> None:
-        self._started, self._may_have_changed = None, True
-        for name in self.names.values():
+    def _check_for_restart(self, started_at: float) -> None:
+        earlier = self._process_started_at
+        if earlier is not None and abs(started_at - earlier) > _START_TIME_TOLERANCE_SECONDS:
+            log.info("%s has restarted", self.settings.url)
+            self._report_restart()
+        self._process_started_at = started_at
+
+    def _report_restart(self) -> None:
+        self._process_started_at = None
+        self._needs_detection = True
+        for name in self.backend_names.values():
             self._gateway.report_restart(name)
 
-    def _fail(self, problem: str) -> None:
+    def _take_out_of_service(self, problem: str) -> None:
         if problem != self.problem:
-            log.warning("%s is out of service: %s", self.target.url, problem)
-        self.problem, self.reading, self._may_have_changed = problem, Reading(), True
-        self.tell_health()
+            log.warning("%s is out of service: %s", self.settings.url, problem)
+        self.problem = problem
+        self.reading = Reading()
+        self._needs_detection = True
+        self.report_health()
 
 
-def _connect(target: Target) -> httpx.AsyncClient:
-    headers = {"authorization": f"Bearer {target.api_key}"} if target.api_key else {}
-    if target.server_name:
-        headers["host"] = httpx.URL(target.url).copy_with(host=target.server_name).netloc.decode()
-    return httpx.AsyncClient(
-        base_url=target.url,
-        headers=headers,
-        timeout=ANSWER_SECONDS,
-        # The relay uses no proxy, so neither may the probes.
-        trust_env=False,
-        verify=_trust(target.roots, target.roots.stat().st_mtime_ns if target.roots else 0),
-        limits=httpx.Limits(keepalive_expiry=3),
-    )
+def _engine_load(load: Load) -> EngineLoad:
+    """An engine can report any number, so each is clamped to what the scheduler's types hold."""
+    return {
+        "running": load.running and min(load.running, COUNT_LIMIT),
+        "waiting": load.waiting and min(load.waiting, COUNT_LIMIT),
+        "kv_usage": load.kv_usage and min(load.kv_usage, 1.0),
+        "preemptions": load.preemptions,
+        "generated_tokens": load.generated_tokens,
+    }
 
 
-@functools.lru_cache(maxsize=4)
-def _trust(roots: Path | None, _modified: int) -> ssl.SSLContext:
-    """Shared until the file changes, since a set of roots takes a megabyte. Without any it trusts no one."""
-    return ssl.create_default_context(cafile=roots) if roots else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-
-
-def _base(cards: list[dict[str, Any]]) -> str | None:
-    return cards[0]["id"] if cards else None
+def _base_model(model_cards: list[ModelCard]) -> str | None:
+    return model_cards[0]["id"] if model_cards else None

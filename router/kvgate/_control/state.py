@@ -61,23 +61,23 @@ def backend_states(snapshot: GatewaySnapshot, replicas: Iterable[Replica]) -> li
     return [
         _backend_state(replica, rank, name, scheduled.get(name))
         for replica in replicas
-        for rank, name in replica.names.items()
+        for rank, name in replica.backend_names.items()
     ]
 
 
 def _backend_state(replica: Replica, rank: int, name: str, scheduled: BackendSnapshot | None) -> BackendState:
-    facts, target = replica.facts, replica.target
+    facts, settings = replica.facts, replica.settings
     load = replica.reading.loads.get(rank, Load())
-    cost = cost_in_force(target, facts)
+    cost = cost_in_force(settings, facts)
     polled: PolledState = {
-        "url": target.url,
+        "url": settings.url,
         "problem": _problem(replica, scheduled),
         "draining": replica.draining,
         "engine": facts.engine,
-        "models": [card["id"] for card in replica.cards],
+        "models": [card["id"] for card in replica.model_cards],
         "context_tokens": facts.context,
-        "kv_capacity_tokens": target.kv_tokens or facts.kv_tokens,
-        "kv_capacity_source": "setting" if target.kv_tokens else facts.kv_source,
+        "kv_capacity_tokens": settings.kv_tokens or facts.kv_tokens,
+        "kv_capacity_source": "setting" if settings.kv_tokens else facts.kv_source,
         "kv_cost": cost.kind,
         "engine_kv_usage": load.kv_usage,
         "engine_running_requests": load.running,

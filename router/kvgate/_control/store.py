@@ -1,4 +1,8 @@
-"""Carries a gateway's exchanges to Valkey or Redis and back. The core decides what is in them."""
+"""Carries the gateway's exchanges to the state store (Valkey or Redis) and back.
+
+The scheduler decides what an exchange says, and `store.lua` runs it inside the store. This module only
+repeats the round trip and reports outages.
+"""
 
 import asyncio
 import contextlib
@@ -6,87 +10,124 @@ import logging
 import time
 import uuid
 from importlib.resources import files
+from typing import NamedTuple
 
 from redis.asyncio import Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import ReadOnlyError, RedisError
 
-from kvgate._core import Gateway
+from kvgate._core import LEASE_TTL_SECONDS, Gateway
 from kvgate._support.errors import UserError
 
 log = logging.getLogger("kvgate")
 
-VERSION = 1
-ANSWER_SECONDS = 1.0
-RETRY_SECONDS = 0.25
-#: A new gateway learns of the others in its first exchange, and gets its share in these few.
+#: The version of the stored format, which is a part of every key.
+FORMAT_VERSION = 1
+_EXCHANGE_TIMEOUT_SECONDS = 1.0
+_RETRY_INTERVAL_SECONDS = 0.25
+#: A new gateway makes this many exchanges without a pause before it serves. It learns of its siblings in the
+#: first, and needs the others to get its lease.
 _JOINING_EXCHANGES = 3
+#: Before the first entry of a Redis stream.
+_START_OF_LOG = b"0-0"
+
+
+class _Keys(NamedTuple):
+    """The store's keys, in the order that the script takes them. `store.lua` says what each holds."""
+
+    leases: str
+    uses: str
+    deadlines: str
+    log: str
 
 
 class Store:
+    """One gateway's connection to the state store. Making it puts the scheduler into sharing mode."""
+
     def __init__(self, gateway: Gateway, url: str, namespace: str) -> None:
         try:
-            # An exchange is never repeated: the next one says all that matters.
+            # A failed exchange is not retried, because the next one carries the whole state again.
             self._redis = Redis.from_url(url, retry=Retry(NoBackoff(), 0))
+            # This opens no socket. It makes a bad option in the URL fail now, and not in every exchange.
             self._redis.connection_pool.make_connection()  # type: ignore[no-untyped-call]
         except (ValueError, TypeError, RedisError) as error:
             raise UserError(f"state_url has an option that cannot be used: {error}") from None
-        self.tried = asyncio.Event()
+        #: Set once the gateway has its first lease, or has found the store out of reach.
+        self.joined_or_failed = asyncio.Event()
         self._gateway = gateway
-        # Names sort by age, and the oldest gateway pays for the prefixes that it has in common with others.
-        self._name = f"{time.time_ns() // 10**6:013d}-{uuid.uuid4().hex[:12]}"
-        self._keys = [
-            f"kvgate:v{VERSION}:{{{namespace}}}:{name}" for name in ("leases", "uses", "deadlines", "log")
-        ]
+        self._gateway_name = _new_gateway_name()
+        # The braces are a hash tag, which puts all the keys of a namespace in one cluster slot.
+        self._keys = _Keys(*(f"kvgate:v{FORMAT_VERSION}:{{{namespace}}}:{name}" for name in _Keys._fields))
         self._script = self._redis.register_script((files("kvgate._control") / "store.lua").read_text())
-        self._cursor = b"0-0"
-        gateway.share_as(self._name)
+        self._log_cursor = _START_OF_LOG
+        gateway.share_as(self._gateway_name)
 
     async def run(self) -> None:
-        problems: set[type[Exception]] = set()
+        """Makes exchanges until it is cancelled. Each kind of error is logged once in an outage."""
+        logged_errors: set[type[Exception]] = set()
         exchanges = 0
         try:
             while True:
                 try:
-                    interval = await self._exchange()
+                    pause_seconds = await self._exchange()
                 except Exception as error:
-                    # The store quotes a command that it does not know, and that may hold the password.
-                    cause = str(error).partition(", with args beginning")[0] or "no answer"
-                    if type(error) not in problems:
+                    if type(error) not in logged_errors:
                         log.warning(
                             "the state store is out of reach, so this gateway keeps to an even share: %s",
-                            cause,
+                            _without_password(error),
                         )
-                    problems.add(type(error))
-                    interval, exchanges = RETRY_SECONDS, _JOINING_EXCHANGES
+                    logged_errors.add(type(error))
+                    pause_seconds = _RETRY_INTERVAL_SECONDS
+                    self.joined_or_failed.set()
                 else:
-                    if problems or exchanges == 0:
+                    if logged_errors or exchanges == 0:
                         log.info("budgets are shared through the state store")
-                    problems, exchanges = set(), exchanges + 1
-                if exchanges >= _JOINING_EXCHANGES:
-                    self.tried.set()
-                    await asyncio.sleep(interval)
+                    logged_errors.clear()
+                    exchanges += 1
+                    if exchanges >= _JOINING_EXCHANGES:
+                        self.joined_or_failed.set()
+                if self.joined_or_failed.is_set():
+                    await asyncio.sleep(pause_seconds)
         finally:
-            self.tried.set()
+            self.joined_or_failed.set()
             await self._leave()
 
     async def _exchange(self) -> float:
-        arguments = self._gateway.begin_exchange()
-        payloads = [arguments["asks"], arguments["uses"], arguments["events"]]
-        async with asyncio.timeout(ANSWER_SECONDS):
+        """Returns the seconds until the next exchange is due."""
+        request = self._gateway.begin_exchange()
+        arguments: list[str | bytes | int] = [
+            self._gateway_name,
+            request["asks"],
+            request["uses"],
+            request["events"],
+            self._log_cursor,
+            round(LEASE_TTL_SECONDS * 1000),
+        ]
+        async with asyncio.timeout(_EXCHANGE_TIMEOUT_SECONDS):
             try:
-                self._cursor, answer = await self._script(self._keys, [self._name, *payloads, self._cursor])
+                self._log_cursor, reply = await self._script(self._keys, arguments)
             except ReadOnlyError:
                 # After a failover the address leads to the new primary, but this connection does not.
                 await self._redis.connection_pool.disconnect()
                 raise
-        self._gateway.finish_exchange(answer)
-        return arguments["interval"]
+        self._gateway.finish_exchange(reply)
+        return request["interval"]
 
     async def _leave(self) -> None:
-        """Hands the leases back, which would otherwise take three seconds to expire."""
+        """Expires this gateway's leases at once, so that its siblings need not wait out their lifetime."""
         with contextlib.suppress(RedisError, OSError):
-            async with asyncio.timeout(ANSWER_SECONDS):
-                await self._redis.zadd(self._keys[2], {self._name: 0}, xx=True)
+            async with asyncio.timeout(_EXCHANGE_TIMEOUT_SECONDS):
+                await self._redis.zadd(self._keys.deadlines, {self._gateway_name: 0}, xx=True)
         await self._redis.aclose()
+
+
+def _new_gateway_name() -> str:
+    """Names sort by age. When several gateways have pinned the same prefix, the oldest is charged for it."""
+    started_ms = time.time_ns() // 1_000_000
+    return f"{started_ms:013d}-{uuid.uuid4().hex[:12]}"
+
+
+def _without_password(error: Exception) -> str:
+    """A store that does not know a command quotes its arguments, and those of AUTH hold the password."""
+    return str(error).partition(", with args beginning")[0] or "no answer"

@@ -1,1 +1,1 @@
-"""Small helpers that every other package may use. They know nothing of the gateway."""
+"""Small helpers that every other package may use."""

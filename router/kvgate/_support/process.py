@@ -1,18 +1,22 @@
-"""What a long-running command needs of its process."""
+"""Helpers for a process that listens on a port."""
 
 import contextlib
 import resource
 
+#: macOS reports its hard limit on open files as unlimited, but refuses a soft limit above this.
+_MACOS_MAX_OPEN_FILES = 10_240
+
 
 def raise_file_limit() -> None:
-    """Each stream holds two sockets, and the usual soft limit is 1,024."""
+    """Raises the limit on open files as far as it goes. It is usually 1,024, and a stream takes two."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    # macOS calls its hard limit unlimited, and then refuses that.
-    for limit in (hard, 10_240):
+    for limit in (hard, _MACOS_MAX_OPEN_FILES):
         with contextlib.suppress(ValueError, OSError):
-            return resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
-    return None
+            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
+            return
 
 
 def address(host: str, port: int, tls: bool = False) -> str:
-    return f"{'https' if tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+    """The base URL of a host and port. An IPv6 address is put in brackets."""
+    scheme = "https" if tls else "http"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"

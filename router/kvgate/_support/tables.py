@@ -4,6 +4,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+#: A pipe or a file has no width of its own.
+_PIPED_WIDTH_COLUMNS = 160
+
 
 def table(label: str, *figures: str) -> Table:
     """A column of labels, and columns of figures. A narrow terminal folds labels, never figures."""
@@ -15,13 +18,15 @@ def table(label: str, *figures: str) -> Table:
 
 
 def console() -> Console:
-    # Names come from engines and users, and brackets in them are not markup. A pipe has no width to fit.
-    plain = Console(markup=False, highlight=False)
-    return plain if plain.is_terminal else Console(markup=False, highlight=False, width=160, soft_wrap=True)
+    # Markup is off because names come from engines and users, and may have brackets in them.
+    terminal = Console(markup=False, highlight=False)
+    if terminal.is_terminal:
+        return terminal
+    return Console(markup=False, highlight=False, width=_PIPED_WIDTH_COLUMNS, soft_wrap=True)
 
 
-def percent(share: float | None) -> str:
-    return "-" if share is None else f"{share:.0%}"
+def percent(fraction: float | None) -> str:
+    return "-" if fraction is None else f"{fraction:.0%}"
 
 
 def count(number: float | None) -> str:

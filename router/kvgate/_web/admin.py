@@ -1,4 +1,4 @@
-"""The `/admin` routes."""
+"""The `/admin` routes. Each answers with the list of backends, as it is after the change."""
 
 import asyncio
 
@@ -11,11 +11,13 @@ from kvgate._config.flags import describe_errors
 from kvgate._config.settings import Backend
 from kvgate._control.fleet import Fleet
 from kvgate._support.errors import UserError
-from kvgate._web.auth import ApiError, check_admin, check_client
-from kvgate._web.lifecycle import Service
+from kvgate._web.auth import require_admin_key, require_client_key
+from kvgate._web.errors import ApiError
+from kvgate._web.lifecycle import Lifecycle
 
-_BODY_LIMIT = 64 * 1024
-_BODY_SECONDS = 10
+_MAX_BODY_BYTES = 64 * 1024
+_BODY_TIMEOUT_SECONDS = 10
+#: Describes the body in OpenAPI, which FastAPI cannot do since `_read_backend` reads it.
 _BACKEND_BODY = {
     "requestBody": {
         "required": True,
@@ -24,48 +26,48 @@ _BACKEND_BODY = {
 }
 
 
-def admin_routes(service: Service) -> APIRouter:
+def admin_routes(lifecycle: Lifecycle) -> APIRouter:
     router = APIRouter(prefix="/admin")
 
-    async def as_admin(request: Request) -> Fleet:
-        fleet = await service.fleet()
-        check_admin(request, fleet.settings)
+    async def authorized_fleet(request: Request) -> Fleet:
+        fleet = await lifecycle.fleet()
+        require_admin_key(request, fleet.settings)
         return fleet
 
     @router.get("/backends", summary="Each backend's health, capacity and load")
     async def backends(request: Request) -> Response:
-        fleet = await service.fleet()
-        check_client(request, fleet.settings)
+        fleet = await lifecycle.fleet()
+        require_client_key(request, fleet.settings)
         return _listing(fleet)
 
     @router.post("/backends", summary="Add a backend, or end its draining", openapi_extra=_BACKEND_BODY)
     async def add(request: Request) -> Response:
-        fleet = await as_admin(request)
+        fleet = await authorized_fleet(request)
         try:
             await fleet.add(await _read_backend(request))
         except UserError as error:
-            raise ApiError(400, "invalid_body", str(error)) from None
+            raise ApiError("invalid_body", str(error)) from None
         return _listing(fleet)
 
     @router.post("/backends/drain", summary="Give a backend no new requests", openapi_extra=_BACKEND_BODY)
     async def drain(request: Request) -> Response:
-        fleet = await as_admin(request)
-        fleet.drain(_known(fleet, await _read_backend(request)))
+        fleet = await authorized_fleet(request)
+        fleet.drain(_url_in_fleet(fleet, await _read_backend(request)))
         return _listing(fleet)
 
     @router.delete("/backends", summary="Remove a backend; its requests finish", openapi_extra=_BACKEND_BODY)
     async def remove(request: Request) -> Response:
-        fleet = await as_admin(request)
-        await fleet.remove(_known(fleet, await _read_backend(request)))
+        fleet = await authorized_fleet(request)
+        await fleet.remove(_url_in_fleet(fleet, await _read_backend(request)))
         return _listing(fleet)
 
     @router.post("/reload", summary="Read the config file again")
     async def reload(request: Request) -> Response:
-        fleet = await as_admin(request)
+        fleet = await authorized_fleet(request)
         try:
-            await service.reload()
+            await lifecycle.reload()
         except UserError as error:
-            raise ApiError(400, "invalid_settings", f"The settings stay as they were: {error}") from None
+            raise ApiError("invalid_settings", f"The settings stay as they were: {error}") from None
         return _listing(fleet)
 
     return router
@@ -78,23 +80,27 @@ def _listing(fleet: Fleet) -> Response:
 
 
 async def _read_backend(request: Request) -> Backend:
-    """From the body, or from `?url=`. Not declared to FastAPI, which would read any body before the key."""
+    """Reads a backend from the JSON body, or from `?url=` if there is no body.
+
+    As a declared parameter, FastAPI would read a body of any size before the key had been checked.
+    """
     body = b""
     try:
-        async with asyncio.timeout(_BODY_SECONDS):
+        async with asyncio.timeout(_BODY_TIMEOUT_SECONDS):
             async for chunk in request.stream():
-                if len(body := body + chunk) > _BODY_LIMIT:
-                    raise ApiError(413, "body_too_large", f"The request body is over {_BODY_LIMIT} bytes.")
+                body += chunk
+                if len(body) > _MAX_BODY_BYTES:
+                    raise ApiError("body_too_large", f"The request body is over {_MAX_BODY_BYTES} bytes.")
         return (
             Backend.model_validate_json(body) if body else Backend.model_validate(dict(request.query_params))
         )
     except (TimeoutError, ClientDisconnect):
-        raise ApiError(408, "slow_upload", "The request body came too slowly.") from None
+        raise ApiError("slow_upload", "The request body came too slowly.") from None
     except ValidationError as error:
-        raise ApiError(400, "invalid_body", describe_errors(error)) from None
+        raise ApiError("invalid_body", describe_errors(error)) from None
 
 
-def _known(fleet: Fleet, backend: Backend) -> str:
+def _url_in_fleet(fleet: Fleet, backend: Backend) -> str:
     if backend.url not in fleet.replicas:
-        raise ApiError(404, "backend_not_found", f"There is no backend {backend.url}. See /admin/backends.")
+        raise ApiError("backend_not_found", f"There is no backend {backend.url}. See /admin/backends.")
     return backend.url

@@ -1,4 +1,7 @@
-"""Serves the Rust handler under an ASGI server. No request or reply is looked at here."""
+"""Serves the Rust relay under an ASGI server, for `create_app`. It moves bytes and never reads them.
+
+`kvgate serve` does not come this way: there, Rust owns the client's socket.
+"""
 
 import asyncio
 import itertools
@@ -8,61 +11,75 @@ from starlette.types import Receive, Scope, Send
 
 from kvgate._core import Bridge, Call, Gateway
 
+#: What RFC 3986 allows unescaped in a query, with brackets, and `%` so that nothing is escaped twice.
+_SAFE_IN_QUERY = "!$&'()*+,/:;=?@[]%"
+
 
 class ReplyCut(Exception):
-    """The backend's reply broke off. Raising makes every ASGI server drop the connection."""
+    """The backend's reply broke off. Raising is the one way to make every ASGI server drop the connection."""
 
 
-class Relay:
-    """Made inside a running event loop, and bound to it."""
+class AsgiBridge:
+    """An ASGI app. It must be made inside a running event loop, and used only from that loop.
+
+    The relay's thread never takes the GIL. It makes one descriptor readable when any call has more of its
+    reply, so a single wake-up of the loop serves all the streams that are ready.
+    """
 
     def __init__(self, gateway: Gateway) -> None:
         self._bridge = Bridge(gateway)
-        self._ids = itertools.count()
-        self._news: dict[int, asyncio.Event] = {}
+        self._call_ids = itertools.count()
+        #: For each open call, an event that is set when there is something to take.
+        self._ready_events: dict[int, asyncio.Event] = {}
         self._loop = asyncio.get_running_loop()
-        self._loop.add_reader(self._bridge.fileno(), self._wake)
+        self._loop.add_reader(self._bridge.fileno(), self._wake_ready_calls)
 
     def close(self) -> None:
         self._loop.remove_reader(self._bridge.fileno())
-        for news in self._news.values():
-            news.set()
+        for ready in self._ready_events.values():
+            ready.set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        target = quote(scope["path"].removeprefix(scope.get("root_path", "")) or "/").encode()
-        if query := scope["query_string"]:
-            target += b"?" + quote(query, safe="!$&'()*+,/:;=?@[]%").encode()
-        number = next(self._ids)
-        call = self._bridge.start(number, scope["method"], target, scope["headers"])
-        self._news[number] = news = asyncio.Event()
-        listener = self._loop.create_task(_listen(receive, call))
+        call_id = next(self._call_ids)
+        call = self._bridge.start(call_id, scope["method"], _path_and_query(scope), scope["headers"])
+        self._ready_events[call_id] = ready = asyncio.Event()
+        client_reader = self._loop.create_task(_read_client(receive, call))
         try:
-            done = False
-            while not done:
-                await news.wait()
-                news.clear()
-                head, body, done, cut = call.take()
+            is_complete = False
+            while not is_complete:
+                await ready.wait()
+                ready.clear()
+                head, body, is_complete, was_cut = call.take()
                 if head is not None:
-                    await send({"type": "http.response.start", "status": head[0], "headers": head[1]})
-                if body or done:
-                    await send({"type": "http.response.body", "body": body, "more_body": not done})
-                if cut:
-                    if listener.done():
-                        return listener.result()
+                    status, headers = head
+                    await send({"type": "http.response.start", "status": status, "headers": headers})
+                if body or is_complete:
+                    await send({"type": "http.response.body", "body": body, "more_body": not is_complete})
+                if was_cut:
+                    if client_reader.done():
+                        # It was the client that left, so there is no connection to drop.
+                        return client_reader.result()
                     raise ReplyCut
         finally:
             call.close()
-            listener.cancel()
-            del self._news[number]
+            client_reader.cancel()
+            del self._ready_events[call_id]
 
-    def _wake(self) -> None:
-        for number in self._bridge.ready():
-            if (news := self._news.get(number)) is not None:
-                news.set()
+    def _wake_ready_calls(self) -> None:
+        for call_id in self._bridge.ready():
+            if (ready := self._ready_events.get(call_id)) is not None:
+                ready.set()
 
 
-async def _listen(receive: Receive, call: Call) -> None:
-    """Passes the body on, and then waits for the client to leave."""
+def _path_and_query(scope: Scope) -> bytes:
+    """As the client would have sent them to a gateway that is not mounted under a prefix."""
+    path = quote(scope["path"].removeprefix(scope.get("root_path", "")) or "/")
+    query = quote(scope["query_string"], safe=_SAFE_IN_QUERY)
+    return (f"{path}?{query}" if query else path).encode()
+
+
+async def _read_client(receive: Receive, call: Call) -> None:
+    """Passes the request's body on, and then waits for the client to disconnect."""
     try:
         while (message := await receive())["type"] == "http.request":
             call.push(message.get("body", b""), message.get("more_body", False))

@@ -1,38 +1,48 @@
-"""The life of one gateway."""
+"""Starts, reloads and stops the gateway behind the FastAPI app."""
 
 import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator
+from typing import NamedTuple
 
 from starlette.types import Receive, Scope, Send
 
 from kvgate._config.flags import load_settings
-from kvgate._config.settings import Settings, arguments
+from kvgate._config.settings import Settings, constructor_arguments
 from kvgate._control.fleet import Fleet
 from kvgate._support.errors import UserError
-from kvgate._web.asgi_bridge import Relay
+from kvgate._web.asgi_bridge import AsgiBridge
 
 log = logging.getLogger("kvgate")
 
 
-class Service:
-    """Starts with the server's lifespan, or on first use where there is none, as in a mounted app."""
+class _Started(NamedTuple):
+    fleet: Fleet
+    bridge: AsgiBridge
+
+
+class Lifecycle:
+    """Owns the app's `Fleet`.
+
+    The fleet starts with the server's lifespan. An app that is mounted in another gets no lifespan events,
+    so there it starts with the first request.
+    """
 
     def __init__(self, settings: Settings) -> None:
-        #: Readiness fails from when this is set.
+        #: `/ready` fails once this is set.
         self.stopping = False
-        self._settings = settings
-        self._starting: asyncio.Task[tuple[Fleet, Relay]] | None = None
+        self._first_settings = settings
+        self._starting: asyncio.Task[_Started] | None = None
 
     async def fleet(self) -> Fleet:
-        return (await self._running())[0]
+        return (await self._started()).fleet
 
     async def reload(self) -> None:
         """Reads the config file again. If that raises `UserError`, the old settings stay."""
         fleet = await self.fleet()
         try:
-            await fleet.reload(load_settings(arguments(self._settings)))
+            await fleet.reload(load_settings(constructor_arguments(self._first_settings)))
         except UserError as error:
             fleet.last_reload_failed = True
             log.error("the settings stay as they were: %s", error)
@@ -40,29 +50,31 @@ class Service:
         fleet.last_reload_failed = False
         log.info("the settings are reloaded")
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def relay(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """An ASGI app that hands a request to the Rust relay."""
         if scope["type"] != "http":
             return await send({"type": "websocket.close"})
-        _, relay = await self._running()
-        return await relay(scope, receive, send)
+        return await (await self._started()).bridge(scope, receive, send)
 
     @contextlib.asynccontextmanager
-    async def lifespan(self, _: object) -> AsyncIterator[None]:
-        fleet, relay = await self._running()
+    async def lifespan(self, _app: object) -> AsyncIterator[None]:
+        fleet, bridge = await self._started()
         try:
             yield
         finally:
             self._starting = None
             await fleet.close()
-            relay.close()
+            bridge.close()
 
-    async def _running(self) -> tuple[Fleet, Relay]:
+    async def _started(self) -> _Started:
         if self._starting is None:
             self._starting = asyncio.create_task(self._start())
-        # Shielded, so that the request which happened to come first cannot cancel the start by leaving.
-        return self._starting.result() if self._starting.done() else await asyncio.shield(self._starting)
+        if self._starting.done():
+            return self._starting.result()
+        # Without the shield, the first request would cancel the start for everyone if its client left.
+        return await asyncio.shield(self._starting)
 
-    async def _start(self) -> tuple[Fleet, Relay]:
-        fleet = Fleet(self._settings)
+    async def _start(self) -> _Started:
+        fleet = Fleet(self._first_settings)
         await fleet.start()
-        return fleet, Relay(fleet.gateway)
+        return _Started(fleet, AsgiBridge(fleet.gateway))

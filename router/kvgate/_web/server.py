@@ -1,4 +1,8 @@
-"""Runs the gateway: Rust on the public port, and the app behind it under uvicorn."""
+"""The process that `kvgate serve` runs.
+
+The Rust listener has the public port, and proxies inference requests without touching Python. It passes the
+other routes to the FastAPI app, which uvicorn serves on a private loopback port.
+"""
 
 import asyncio
 import contextlib
@@ -15,27 +19,29 @@ from kvgate._core import Listener
 from kvgate._support.errors import UserError
 from kvgate._support.process import address
 from kvgate._web.app import build_app
-from kvgate._web.lifecycle import Service
+from kvgate._web.lifecycle import Lifecycle
 
 log = logging.getLogger("kvgate")
 
-#: After SIGTERM, new requests are still taken for this long, while load balancers notice.
-LAME_DUCK_SECONDS = 5.0
-#: For the last replies to leave.
-FLUSH_SECONDS = 5.0
+#: After SIGTERM, new requests are accepted for this long, while load balancers notice that `/ready` fails.
+_LAME_DUCK_SECONDS = 5.0
+#: After the last request has ended, its client has this long to read the rest of the reply.
+_FLUSH_SECONDS = 5.0
+_SHUTDOWN_CHECK_SECONDS = 0.02
 
 
 class _AppServer(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """The app must outlive the streams, so signals are not uvicorn's to act on."""
+        """uvicorn must ignore signals, because the app has to answer probes until the last stream ends."""
         yield
 
 
 @contextlib.asynccontextmanager
-async def running(settings: Settings) -> AsyncIterator[tuple[Service, Listener]]:
-    service = Service(settings)
-    app = build_app(service)
+async def running(settings: Settings) -> AsyncIterator[tuple[Lifecycle, Listener]]:
+    """Runs a gateway for as long as the block lasts. It handles no signals."""
+    lifecycle = Lifecycle(settings)
+    app = build_app(lifecycle)
     config = uvicorn.Config(
         app,
         lifespan="off",
@@ -45,56 +51,63 @@ async def running(settings: Settings) -> AsyncIterator[tuple[Service, Listener]]
         access_log=False,
         server_header=False,
     )
-    server = _AppServer(config)
-    with socket.create_server(("127.0.0.1", 0)) as private:
-        async with service.lifespan(app):
-            gateway = (await service.fleet()).gateway
+    app_server = _AppServer(config)
+    with socket.create_server(("127.0.0.1", 0)) as app_socket:
+        _, app_port = app_socket.getsockname()
+        async with lifecycle.lifespan(app):
+            gateway = (await lifecycle.fleet()).gateway
             try:
-                front = Listener(gateway, settings.host, settings.port, private.getsockname()[1])
+                listener = Listener(gateway, settings.host, settings.port, app_port)
             except OSError as error:
                 raise UserError(f"cannot listen on {settings.host}:{settings.port}: {error}") from None
-            serving = asyncio.create_task(server.serve([private]))
+            serving = asyncio.create_task(app_server.serve([app_socket]))
             try:
-                yield service, front
+                yield lifecycle, listener
             finally:
-                front.close()
-                server.should_exit = True
+                listener.close()
+                app_server.should_exit = True
                 await serving
 
 
 async def serve(settings: Settings) -> None:
+    """SIGHUP reloads. SIGTERM or SIGINT shuts down gracefully, and a second one does so at once."""
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
-    async with running(settings) as (service, front):
-        log.info("serving on %s", address(settings.host, front.port, tls=settings.tls_cert is not None))
+    async with running(settings) as (lifecycle, listener):
+        log.info("serving on %s", address(settings.host, listener.port, tls=settings.tls_cert is not None))
         while await signals.get() == signal.SIGHUP:
+            # A refused reload has been logged.
             with contextlib.suppress(UserError):
-                await service.reload()
-        draining = asyncio.create_task(_drain(service, front))
-        while not draining.done() and (signals.empty() or signals.get_nowait() == signal.SIGHUP):
-            await asyncio.wait([draining], timeout=0.05)
-        draining.cancel()
+                await lifecycle.reload()
+        shutdown = asyncio.create_task(_shut_down(lifecycle, listener))
+        while not shutdown.done():
+            if not signals.empty() and signals.get_nowait() != signal.SIGHUP:
+                break
+            await asyncio.wait([shutdown], timeout=_SHUTDOWN_CHECK_SECONDS)
+        shutdown.cancel()
 
 
-async def _drain(service: Service, front: Listener) -> None:
-    """The port stays open until the last request has ended, since liveness must hold until then."""
-    fleet, began = await service.fleet(), time.monotonic()
-    service.stopping = True
-    if waiting_for := fleet.gateway.open_requests():
-        log.info("finishing %d open requests; signal again to stop at once", waiting_for)
-    while waiting_for := fleet.gateway.open_requests():
-        if time.monotonic() - began > fleet.settings.shutdown_timeout:
-            log.warning("cutting %d requests that outlasted --shutdown-timeout", waiting_for)
+async def _shut_down(lifecycle: Lifecycle, listener: Listener) -> None:
+    """The port stays open until the last request has ended, because liveness probes must pass until then."""
+    fleet = await lifecycle.fleet()
+    began_at = time.monotonic()
+    lifecycle.stopping = True
+    if open_requests := fleet.gateway.open_requests():
+        log.info("finishing %d open requests; signal again to stop at once", open_requests)
+    while open_requests := fleet.gateway.open_requests():
+        if time.monotonic() - began_at > fleet.settings.shutdown_timeout:
+            log.warning("cutting %d requests that outlasted --shutdown-timeout", open_requests)
             return
-        if time.monotonic() - began > LAME_DUCK_SECONDS:
+        if time.monotonic() - began_at > _LAME_DUCK_SECONDS:
             fleet.gateway.refuse_new_requests()
-        await asyncio.sleep(0.05)
-    front.close()
-    closed = time.monotonic()
-    while front.open_connections():
-        # A request may have slipped in just before the port closed.
-        limit = fleet.settings.shutdown_timeout if fleet.gateway.open_requests() else FLUSH_SECONDS
-        if time.monotonic() - closed > limit:
+        await asyncio.sleep(_SHUTDOWN_CHECK_SECONDS)
+
+    listener.close()
+    closed_at = time.monotonic()
+    while listener.open_connections():
+        # A request may have arrived just before the port closed. It gets the full time to finish.
+        limit_seconds = fleet.settings.shutdown_timeout if fleet.gateway.open_requests() else _FLUSH_SECONDS
+        if time.monotonic() - closed_at > limit_seconds:
             return
-        await asyncio.sleep(0.02)
+        await asyncio.sleep(_SHUTDOWN_CHECK_SECONDS)

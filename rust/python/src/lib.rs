@@ -5,6 +5,7 @@
 
 mod bridge;
 mod convert;
+mod declarations;
 mod gateway;
 mod simulation;
 mod socket;
@@ -14,7 +15,15 @@ mod _core {
     #[pymodule_export]
     use crate::bridge::{Bridge, Call};
     #[pymodule_export]
+    use crate::declarations::{
+        choices, default_priority, error_codes, header_table, proxied_routes, replay_defaults,
+        scheduler_defaults, sim_defaults,
+    };
+    #[pymodule_export]
     use crate::gateway::{Gateway, Listener};
     #[pymodule_export]
-    use crate::simulation::{SimServer, replay_fleet, replay_http, replay_virtual, sim_defaults};
+    use crate::simulation::{SimServer, replay_fleet, replay_http, replay_virtual};
+
+    #[pymodule_export]
+    const LEASE_TTL_SECONDS: f64 = kvgate_core::LEASE_TTL_SECONDS;
 }

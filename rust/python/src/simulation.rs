@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 
 use kvgate_replay::{ReplayConfig, ReplayError, Report, VirtualGateway, fleet, run_http, run_virtual};
-use kvgate_sim::{Server, SimConfig, serve};
+use kvgate_sim::{Server, serve};
 use pyo3::prelude::*;
 
 use crate::convert::{from_python, to_python, value_error};
@@ -27,11 +27,6 @@ impl SimServer {
     fn close(&self, py: Python) {
         py.detach(|| drop(self.server.lock().map(|mut server| server.take())));
     }
-}
-
-#[pyfunction]
-pub fn sim_defaults(py: Python) -> PyResult<Bound<PyAny>> {
-    to_python(py, &SimConfig::default())
 }
 
 #[pyfunction]
