@@ -23,6 +23,8 @@ def quick_polls(monkeypatch):
 
 @pytest.fixture
 def engine(stack):
+    """Starts a `MockEngine`."""
+
     async def start(*args, **options):
         mock = await MockEngine(*args, **options).start()
         stack.push_async_callback(mock.stop)
@@ -33,6 +35,8 @@ def engine(stack):
 
 @pytest.fixture
 def sim(stack):
+    """Starts a fast simulated replica, and gives its URL."""
+
     def start(**config):
         server = SimServer({"model": "m", "step_ms": 1, "prefill_us": 2} | config, "127.0.0.1", 0)
         stack.callback(server.close)
@@ -41,11 +45,11 @@ def sim(stack):
     return start
 
 
-def _starter(stack, front):
+def _starter(stack, run_under):
     async def start(*engines, client_tls=None, **settings):
         if engines:
             settings["backends"] = [getattr(engine, "url", engine) for engine in engines]
-        port = await stack.enter_async_context(front(kvgate.Settings(port=0, **settings)))
+        port = await stack.enter_async_context(run_under(kvgate.Settings(port=0, **settings)))
         url = f"{'https' if client_tls else 'http'}://127.0.0.1:{port}"
         return await stack.enter_async_context(connected(url, client_tls or True))
 
@@ -60,13 +64,13 @@ def gateway(stack, request):
 
 @pytest.fixture
 def served(stack):
-    """For what only `kvgate serve` does, and for what cannot depend on the server."""
+    """Starts a gateway only as `kvgate serve` runs it, for a test where the server makes no difference."""
     return _starter(stack, under_rust)
 
 
 @pytest.fixture
 def serve(stack):
-    """Starts `kvgate serve` as a process. Gives that, a client and the log so far."""
+    """Starts `kvgate serve` as a process. Gives the process, a client and the log up to then."""
 
     async def start(*flags):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}

@@ -1,4 +1,4 @@
-"""A gateway on a real port, and ways to talk to it."""
+"""Starts a gateway on a real port, and gives the tests a client, prompts and ways to wait."""
 
 import asyncio
 import contextlib
@@ -21,16 +21,17 @@ _WORDS = ["the", "harbour", "of", "winter", "and", "engine", "a", "report", "riv
 
 
 def words(count, seed=0):
+    """A text prompt. The mock engine counts one token for each word."""
     return " ".join(random.Random(seed).choices(_WORDS, k=count))
 
 
 def ids(count, seed=0):
-    """A prompt whose tokens need no estimate."""
+    """A prompt of token ids, whose length needs no estimate. Different seeds have no common prefix."""
     return [seed, *range(count - 1)]
 
 
 async def until(check, seconds=15):
-    """Waits for something that must come. The limit is only there to end a test that has failed."""
+    """Waits until `check`, sync or async, is true. The time limit only serves to end a test that fails."""
     deadline = time.monotonic() + seconds
     while True:
         result = check()
@@ -45,6 +46,7 @@ class Reply:
     status: int
     headers: dict
     body: bytes
+    #: Whether the connection broke before the body was complete.
     cut: bool
 
     @property
@@ -61,6 +63,8 @@ class Reply:
 
 
 class Client:
+    """Talks to one gateway. `headers` go with every request that is given none of its own."""
+
     def __init__(self, url, session):
         self.url, self.session, self.port = url, session, int(url.rpartition(":")[2])
         self.headers = {}
@@ -116,10 +120,12 @@ class Client:
         await until(matches)
 
     async def until_idle(self):
+        """Waits until the gateway has no request left, and nothing is charged on any backend."""
+
         async def is_idle():
-            held = await self.total("in_flight_requests"), await self.total("in_flight_tokens")
+            in_flight = await self.total("in_flight_requests"), await self.total("in_flight_tokens")
             return (
-                held == (0, 0)
+                in_flight == (0, 0)
                 and await self.metric("open_requests") == await self.metric("queued_bytes") == 0
             )
 
@@ -130,7 +136,7 @@ class Client:
         return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
 
     async def metric(self, name, **labels):
-        """The sum of its samples, or `None` if there are none."""
+        """The sum of a metric's samples that have these labels, or `None` if there are none."""
         samples = await self.samples()
         found = [
             s.value for s in samples if s.name == f"kvgate_{name}" and labels.items() <= s.labels.items()
@@ -139,6 +145,7 @@ class Client:
 
 
 def body_of(**fields):
+    """A short completion request with these fields changed. `None` leaves a field out."""
     usual = {"model": "m", "max_tokens": 16} | (
         {} if {"messages", "input", "text"} & fields.keys() else {"prompt": "hi"}
     )
@@ -146,6 +153,7 @@ def body_of(**fields):
 
 
 def head(length, more=""):
+    """The request line and headers of a completion whose body has `length` bytes."""
     return f"POST {COMPLETIONS} HTTP/1.1\r\nhost: x\r\ncontent-length: {length}\r\n{more}\r\n".encode()
 
 
@@ -157,12 +165,14 @@ async def connected(url, tls=True):
 
 @contextlib.asynccontextmanager
 async def under_rust(settings):
-    async with running(settings) as (_, front):
-        yield front.port
+    """Runs a gateway as `kvgate serve` does, and gives its port."""
+    async with running(settings) as (_, listener):
+        yield listener.port
 
 
 @contextlib.asynccontextmanager
 async def under_uvicorn(settings):
+    """Runs `create_app()` behind a middleware, as a user's own server might, and gives its port."""
     app = kvgate.create_app(settings)
     app.add_middleware(CORSMiddleware, allow_origins=["*"])
     config = uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=0, backlog=4096)
@@ -177,3 +187,32 @@ async def under_uvicorn(settings):
         finally:
             server.should_exit = True
             await serving
+
+
+def bearer(key):
+    return {"authorization": f"Bearer {key}"}
+
+
+@contextlib.asynccontextmanager
+async def traffic(client):
+    """Four users send requests for as long as the block lasts, and every one must succeed."""
+    statuses, stop = [], asyncio.Event()
+
+    async def user(number):
+        while not stop.is_set():
+            statuses.append((await client.post(prompt=words(20, number + len(statuses)))).status)
+
+    users = [asyncio.create_task(user(number)) for number in range(4)]
+    yield
+    stop.set()
+    await asyncio.gather(*users)
+    assert set(statuses) == {200}
+
+
+async def until_metric(clients, name, check):
+    """Waits until `check` is true of a metric on every one of these gateways."""
+
+    async def is_true_on_all():
+        return all([check(await client.metric(name)) for client in clients])
+
+    await until(is_true_on_all)

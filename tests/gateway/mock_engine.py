@@ -12,6 +12,9 @@ DONE = b"data: [DONE]\n\n"
 
 @dataclass
 class Seen:
+    """A request as the engine received it."""
+
+    method: str
     path: str
     headers: dict
     body: bytes
@@ -40,6 +43,8 @@ async def answer(request, seen):
 
 
 def status(code, message="no"):
+    """The behaviour of answering every request with an error."""
+
     async def behaviour(request, seen):
         return web.json_response({"error": {"message": message, "code": code}}, status=code)
 
@@ -52,7 +57,7 @@ async def hang_up(request, seen):
 
 
 class Hold:
-    """Keeps requests open until it is released. With `first_event`, a stream gets that much at once."""
+    """Keeps requests running until `released` is set. With `first_event`, a stream gets one event at once."""
 
     def __init__(self, first_event=True):
         self.first_event = first_event
@@ -70,7 +75,12 @@ class Hold:
 
 
 class MockEngine:
-    """It describes itself as vLLM does. `pages` replaces what a GET gives: text, a status, or a handler."""
+    """A server that describes itself as vLLM does, and answers inference requests with `behaviour`.
+
+    A test may set `pages` (what a path gives instead: text, a status or a handler) and `gauges` (further
+    metrics). It may read `seen` (the inference requests), `counted` (those to `/tokenize`), `open` and
+    `most_open` (requests running now, and at the peak) and `probes` (health checks so far).
+    """
 
     def __init__(
         self, behaviour=answer, kv_tokens=1_000_000, context=32_768, models=("m",), key=None, tls=None
@@ -126,7 +136,12 @@ class MockEngine:
             return await page(request)
         if page is not None:
             return web.Response(status=page) if isinstance(page, int) else web.Response(text=page)
-        seen = Seen(request.path_qs, {k.lower(): v for k, v in request.headers.items()}, await request.read())
+        seen = Seen(
+            request.method,
+            request.path_qs,
+            {k.lower(): v for k, v in request.headers.items()},
+            await request.read(),
+        )
         if request.path == "/tokenize":
             # A word is a token.
             self.counted.append(seen)
@@ -139,3 +154,17 @@ class MockEngine:
             return await self.behaviour(request, seen)
         finally:
             self.open -= 1
+
+
+def trickle(stop):
+    """Streams an event every 5 ms until `stop` is set."""
+
+    async def behaviour(request, seen):
+        reply = await open_stream(request)
+        while not stop.is_set():
+            await reply.write(EVENT)
+            await asyncio.sleep(0.005)
+        await reply.write(DONE)
+        return reply
+
+    return behaviour

@@ -5,12 +5,11 @@ import random
 
 import pytest
 
-from tests.gateway.harness import ids, until, words
+from tests.gateway.harness import body_of, head, ids, until, words
 from tests.gateway.mock_engine import Hold, answer
 
 
 async def test_a_thousand_cancellations_at_any_point_leave_nothing_behind(gateway, engine):
-    """Row 1."""
     holds = [Hold(), Hold(first_event=False)]
     mock = await engine(lambda request, seen: holds[len(mock.seen) % 2](request, seen))
     client, chance = await gateway(mock, max_running=40), random.Random(1)
@@ -28,8 +27,7 @@ async def test_a_thousand_cancellations_at_any_point_leave_nothing_behind(gatewa
     assert await client.metric("requests_total", outcome="cancelled") >= len(mock.seen)
 
 
-async def test_health_checks_leave_the_load_alone(gateway, engine):
-    """Row 2."""
+async def test_probes_do_not_change_the_count_of_requests_in_flight(gateway, engine):
     mock = await engine(hold := Hold())
     client = await gateway(mock)
     streams = [client.spawn(stream=True) for _ in range(20)]
@@ -59,7 +57,6 @@ MESSAGES = [{"role": "user", "content": TEXT}]
     ],
 )
 async def test_every_route_is_counted_and_spread(served, engine, path, fields):
-    """Row 3."""
     mocks = [await engine(Hold()) for _ in range(4)]
     client = await served(*mocks, routes=["/v1/listed"])
     requests = [client.spawn(path, **fields) for _ in range(64)]
@@ -72,8 +69,8 @@ async def test_every_route_is_counted_and_spread(served, engine, path, fields):
         request.cancel()
 
 
-async def test_a_silent_request_keeps_its_place(gateway, engine):
-    """Row 4. The core's own tests let a day pass."""
+async def test_a_request_that_sends_nothing_stays_charged(gateway, engine):
+    """No timeout may release a request that its engine still runs. The core's tests let a day pass."""
     mock = await engine(hold := Hold(first_event=False))
     client = await gateway(mock, max_running=1, queue_timeout=0.2, stall_timeout=0.1, client_timeout=1)
     silent = client.spawn()
@@ -86,18 +83,26 @@ async def test_a_silent_request_keeps_its_place(gateway, engine):
 
 
 async def test_hanging_up_right_after_the_body_leaves_nothing_behind(gateway, engine):
-    """Row 5."""
+    """A server may drop a request whose client has already gone, so most leave a moment after the body."""
     mock = await engine(Hold(first_event=False))
     client = await gateway(mock)
-    for number in range(500):
+    for number in range(300):
         _, writer = await client.dial(stream=number % 2 == 0)
+        await asyncio.sleep(number % 5 / 2000)
         writer.close()
+    # Connections are accepted in order, so once this request runs, the gateway has met all the others.
+    _, last = await client.dial(user="last")
+    await until(lambda: any(seen.json.get("user") == "last" for seen in mock.seen))
+    last.close()
     await client.until_idle()
     await until(lambda: mock.open == 0)
+    admitted_then_left = await client.metric("requests_total", outcome="cancelled")
+    assert admitted_then_left >= max(len(mock.seen), 30), (
+        "too few were admitted for the test to mean anything"
+    )
 
 
-async def test_a_cap_is_not_a_rate_limit(gateway, engine):
-    """Row 6."""
+async def test_max_running_limits_concurrency_however_slowly_requests_arrive(gateway, engine):
     mock = await engine(hold := Hold())
     client, streams = await gateway(mock, max_running=10), []
     for _ in range(50):
@@ -110,7 +115,6 @@ async def test_a_cap_is_not_a_rate_limit(gateway, engine):
 
 
 async def test_a_burst_fills_replicas_evenly_and_no_further_whatever_their_metrics_say(gateway, engine):
-    """Row 7."""
     hold = Hold()
     mocks = [await engine(hold, kv_tokens=10_016) for _ in range(4)]
     for mock in mocks:
@@ -124,8 +128,8 @@ async def test_a_burst_fills_replicas_evenly_and_no_further_whatever_their_metri
     assert [mock.most_open for mock in mocks] == [10] * 4
 
 
-async def test_one_slot_serves_everyone_who_stays(gateway, engine):
-    """Row 8. That it never idles is tested on the core's clock."""
+async def test_a_single_slot_serves_every_waiting_client_that_has_not_left(gateway, engine):
+    """No wake-up may be missed. The core's tests check, on their own clock, that the slot never idles."""
     mock = await engine(hold := Hold())
     client = await gateway(mock, max_running=1)
     first = client.spawn()
@@ -145,7 +149,6 @@ async def test_one_slot_serves_everyone_who_stays(gateway, engine):
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_an_engine_learns_that_its_client_has_left(gateway, engine, stream):
-    """Row 21."""
     mock = await engine(Hold(first_event=False))
     client = await gateway(mock, max_running=1)
     _, running = await client.dial(stream=stream)
@@ -159,8 +162,7 @@ async def test_an_engine_learns_that_its_client_has_left(gateway, engine, stream
     assert (mock.open, len(mock.seen)) == (0, 1)
 
 
-async def test_a_thousand_streams_meet_no_hidden_queue(gateway, engine):
-    """Row 23."""
+async def test_a_thousand_streams_run_at_once_and_probes_continue(gateway, engine):
     hold = Hold()
     mocks = [await engine(hold) for _ in range(2)]
     client = await gateway(*mocks)

@@ -1,4 +1,4 @@
-"""What does not fit waits, what never can is refused, and overload has a clear answer."""
+"""What does not fit waits, what can never fit is refused, and overload has a clear answer."""
 
 import asyncio
 
@@ -6,12 +6,11 @@ import httpx
 import pytest
 
 from tests.gateway.harness import CHAT, ids, until, words
-from tests.gateway.mock_engine import Hold, answer, status
+from tests.gateway.mock_engine import Hold, answer
 
 
 @pytest.mark.parametrize("page", [404, 500, "", "<html>\x00{", "vllm:kv_cache_usage_perc{ NaN\n"])
-async def test_broken_metrics_stop_no_traffic_and_lift_no_cap(served, engine, page):
-    """Row 9."""
+async def test_broken_engine_metrics_neither_stop_traffic_nor_remove_the_budget(served, engine, page):
     mock = await engine(kv_tokens=2016)
     mock.gauges = {"kv_cache_usage_perc": 0.0}
     client = await served(mock)
@@ -29,7 +28,6 @@ async def test_broken_metrics_stop_no_traffic_and_lift_no_cap(served, engine, pa
 
 @pytest.mark.parametrize("prompt", [ids(20_000), words(20_000)], ids=["ids", "text"])
 async def test_a_prompt_that_can_never_fit_is_refused_at_once_with_the_numbers(gateway, engine, prompt):
-    """Row 10."""
     mock = await engine(kv_tokens=8016)
     client = await gateway(mock)
     refused = await client.post(prompt=prompt)
@@ -40,7 +38,7 @@ async def test_a_prompt_that_can_never_fit_is_refused_at_once_with_the_numbers(g
 
 
 @pytest.mark.parametrize("tokenizes", [True, False])
-async def test_nothing_is_refused_on_an_estimate(served, engine, tokenizes):
+async def test_a_prompt_is_not_refused_because_its_estimate_is_too_long(served, engine, tokenizes):
     mock = await engine(kv_tokens=1016)
     mock.pages = {} if tokenizes else {"/tokenize": 404}
     # By its bytes this is thousands of tokens. To this engine it is 900.
@@ -48,7 +46,6 @@ async def test_nothing_is_refused_on_an_estimate(served, engine, tokenizes):
 
 
 async def test_overload_has_a_bounded_queue_a_clear_answer_and_an_order(gateway, engine):
-    """Row 37."""
     mock = await engine(hold := Hold())
     client = await gateway(mock, max_running=1, queue_size=6)
     requests = [client.spawn(user="first")]
@@ -60,14 +57,13 @@ async def test_overload_has_a_bounded_queue_a_clear_answer_and_an_order(gateway,
     assert (refused.status, refused.error["code"]) == (429, "queue_full")
     assert 1 <= int(refused.headers["retry-after"]) <= 60
     requests.append(client.spawn(headers={"x-kvgate-priority": "high"}, user="high"))
-    assert (await requests[5]).status == 429, "the last of the lowest class gives way"
+    assert (await requests[5]).status == 429, "the last of the lowest priority is refused to make room"
     hold.released.set()
     await asyncio.gather(*requests)
     assert [seen.json["user"] for seen in mock.seen] == ["first", "high", *["normal"] * 3, "low", "low"]
 
 
 async def test_a_large_request_is_not_starved_by_small_ones(served, engine):
-    """Row 37."""
 
     async def briefly(request, seen):
         await asyncio.sleep(0.02 + len(mock.seen) % 7 / 100)
@@ -89,7 +85,6 @@ async def test_a_large_request_is_not_starved_by_small_ones(served, engine):
 
 
 async def test_tokens_and_sequences_are_both_capped(served, engine):
-    """Row 38."""
     mock = await engine(Hold(), kv_tokens=20_016, context=20_000)
     client = await served(mock, max_running=8)
     requests = [client.spawn(CHAT, messages=[{"role": "user", "content": "hi"}], max_tokens=None)]
@@ -112,7 +107,7 @@ async def test_a_shared_prefix_is_charged_once(served, engine):
         request.cancel()
 
 
-async def test_with_a_target_what_would_be_late_is_refused_and_one_class_can_differ(served, engine):
+async def test_what_would_miss_its_ttft_target_is_refused_and_a_priority_can_have_its_own(served, engine):
     mock = await engine(hold := Hold())
     client = await served(mock, max_running=1, ttft_target="200ms", ttft_target_by_priority={"low": 600})
     requests = [client.spawn()]
@@ -133,7 +128,7 @@ async def test_with_a_target_what_would_be_late_is_refused_and_one_class_can_dif
 async def test_a_burst_preempts_only_with_admission_off(served, sim, dialect, admission):
     url = sim(engine=dialect, kv_tokens=3072, max_model_len=2048, step_ms=0.5)
     client = await served(url, admission=admission)
-    # SGLang reserves for itself, until a long quiet run has made it bold.
+    # SGLang keeps its own reserve for output, which shrinks while it runs without a retraction.
     warm = client.spawn(max_tokens=1500, stream=True)
     await asyncio.sleep(0.5)
     burst = []
@@ -161,7 +156,7 @@ async def test_observing_forwards_everything_and_counts_what_would_have_been_hel
 
 
 @pytest.mark.parametrize(("others_waiting", "admitted"), [(0, 3), (50, 5)], ids=["bypass", "uncapped router"])
-async def test_other_traffic_is_made_room_for_but_cannot_take_it_all(
+async def test_traffic_that_bypasses_the_gateway_shrinks_the_budget_but_not_to_nothing(
     served, engine, others_waiting, admitted
 ):
     mock = await engine(Hold(), kv_tokens=10_016)
@@ -188,33 +183,3 @@ async def test_other_traffic_is_made_room_for_but_cannot_take_it_all(
     assert mock.open == admitted
     for task in (reporter, *requests):
         task.cancel()
-
-
-@pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("as_text", [False, True])
-async def test_an_overflow_by_one_token_is_explained_or_fitted(served, sim, stream, as_text):
-    url = sim(engine="sglang", max_model_len=4096)
-    request = {"prompt": "a" + " a" * 3072 if as_text else ids(3073), "max_tokens": 1024, "stream": stream}
-    refused = await (await served(url)).post(**request)
-    assert (refused.status, refused.error["param"]) == (400, "max_tokens")
-    assert all(number in refused.error["message"] for number in ("3073", "1024", "4096", "1023"))
-    fitted = await (await served(url, fit_max_tokens=True)).post(**request)
-    assert (fitted.status, fitted.cut) == (200, False)
-    assert (fitted.headers["x-kvgate-max-tokens"], fitted.headers["x-kvgate-context-left"]) == (
-        "1023",
-        "1023",
-    )
-
-
-async def test_another_refusal_near_the_limit_is_left_as_the_engine_wrote_it(served, engine):
-    client = await served(await engine(status(400, "bad schema"), context=4096), fit_max_tokens=True)
-    assert (await client.post(prompt=ids(3073), max_tokens=1024)).error["message"] == "bad schema"
-
-
-async def test_a_request_too_long_for_one_replica_goes_to_one_that_can_take_it(served, engine):
-    short, long = await engine(context=4096), await engine(context=8192)
-    client = await served(short, long)
-    for number in range(4):
-        assert (await client.post(prompt=ids(5000, number))).backend == long.url
-        reply = await client.post(prompt=ids(3073, 10 + number), max_tokens=1024)
-        assert (reply.backend, reply.headers["x-kvgate-context-left"]) == (long.url, str(8192 - 3073))

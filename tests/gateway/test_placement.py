@@ -24,7 +24,6 @@ def turns(chat, count, system):
 
 
 async def test_a_common_system_prompt_makes_no_hot_spot_and_chats_stay_put(served, engine):
-    """Row 25."""
     hold, system = Hold(), words(4000)
     mocks = [await engine(hold) for _ in range(4)]
     client, placed = await served(*mocks), []
@@ -44,7 +43,6 @@ async def test_a_common_system_prompt_makes_no_hot_spot_and_chats_stay_put(serve
 
 
 async def test_new_prompts_go_to_the_idle_replica_however_much_it_remembers(served, engine):
-    """Row 26."""
     busy, idle = await engine(Hold()), await engine()
     client = await served(busy, idle, admin_key="k")
     admin = {"authorization": "Bearer k"}
@@ -58,7 +56,6 @@ async def test_new_prompts_go_to_the_idle_replica_however_much_it_remembers(serv
 
 
 async def test_later_turns_return_to_their_replica(served, sim):
-    """Row 27."""
     client, system, homes, returned = await served(*(sim() for _ in range(4))), words(300), {}, 0
     for count in range(1, 6):
         for chat in range(50):
@@ -84,8 +81,9 @@ def pictured(url):
     ],
     ids=["sampling", "adapter", "salt", "image"],
 )
-async def test_no_match_is_claimed_past_a_difference(served, engine, change, matches):
-    """Row 28."""
+async def test_a_prefix_matches_only_if_all_that_the_engine_caches_by_is_the_same(
+    served, engine, change, matches
+):
     client, fields = await served(await engine(models=["m", "adapter"])), {"messages": pictured("a.png")}
     await client.post(CHAT, **fields)
     await client.post(CHAT, **fields | change)
@@ -93,8 +91,8 @@ async def test_no_match_is_claimed_past_a_difference(served, engine, change, mat
 
 
 @pytest.mark.parametrize("seen_down", [True, False])
-async def test_a_restarted_replica_is_known_to_be_cold(served, engine, seen_down):
-    """Row 29. The core's own tests cover a reset that goes unnoticed."""
+async def test_a_restarted_replica_is_taken_to_have_an_empty_cache(served, engine, seen_down):
+    """The core's tests cover a cache that is emptied with no sign of a restart."""
     mock = await engine()
     client = await served(mock)
     await client.post(prompt=ids(1000))
@@ -112,8 +110,10 @@ async def test_a_restarted_replica_is_known_to_be_cold(served, engine, seen_down
 
 
 @pytest.mark.parametrize("replicas", [2, 32])
-async def test_the_index_never_outgrows_the_fleet(served, engine, monkeypatch, replicas):
-    """Row 30. The core's own tests count its nodes."""
+async def test_the_prefix_index_remembers_no_more_than_the_backends_can_cache(
+    served, engine, monkeypatch, replicas
+):
+    """The core's tests count the index's nodes."""
     monkeypatch.setattr("kvgate._control.replica.POLL_INTERVAL_SECONDS", 1)
     mocks = [await engine(kv_tokens=4016) for _ in range(replicas)]
     client = await served(*mocks)
@@ -127,7 +127,6 @@ async def test_the_index_never_outgrows_the_fleet(served, engine, monkeypatch, r
 
 @pytest.mark.parametrize("header", ["x-session-id", "x-smg-routing-key"])
 async def test_a_session_stays_on_its_replica_and_moves_once_when_that_stops(gateway, engine, header):
-    """Row 40."""
     mocks = {mock.url: mock for mock in [await engine() for _ in range(3)]}
     client = await gateway(*mocks)
 

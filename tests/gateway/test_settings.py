@@ -3,8 +3,10 @@
 from pathlib import Path
 
 import pytest
-from kvgate import Settings
+from kvgate import Settings, create_app
 from kvgate._config.flags import load_settings
+from kvgate._config.reference import regenerated
+from kvgate._core import proxied_routes
 from kvgate._support.errors import UserError
 
 
@@ -42,7 +44,7 @@ def test_a_file_from_windows_reads_the_same(tmp_path, encoding):
     )
 
 
-def test_a_flag_outranks_a_variable_which_outranks_the_file(tmp_path, monkeypatch):
+def test_a_flag_overrides_a_variable_which_overrides_the_file(tmp_path, monkeypatch):
     (path := tmp_path / "c.yaml").write_text("{queue_size: 1, kv_tokens: 1, max_running: 1, port: 1}")
     variables = {
         "CONFIG": path,
@@ -91,8 +93,14 @@ def test_a_mistake_is_named_and_no_key_is_repeated(tmp_path, text, message):
     assert "hush" not in str(raised.value)
 
 
-def test_a_file_of_version_1_opens_whole():
-    settings = Settings(config=Path(__file__).with_name("config_v1.yaml"))
-    usual = Settings()
-    assert [name for name in Settings.model_fields if getattr(settings, name) == getattr(usual, name)] == []
-    assert settings.tls_cert == Path(__file__).with_name("cert.pem")
+def test_no_route_of_the_gateways_own_can_be_listed_for_proxying():
+    proxied = {route["path"] for route in proxied_routes()}
+    own = create_app(Settings()).openapi()["paths"].keys() - proxied
+    for path in (*own, "/docs", "/openapi.json"):
+        with pytest.raises(UserError, match="the gateway's own"):
+            load_settings({"routes": [path.format(name="m")]})
+
+
+def test_the_settings_reference_is_up_to_date():
+    page = (Path(__file__).parents[2] / "docs/settings.md").read_text()
+    assert page == regenerated(page), "run: python -m kvgate._config.reference docs/settings.md"

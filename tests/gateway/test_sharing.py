@@ -1,7 +1,6 @@
-"""Several gateways on one budget, through a real Valkey or Redis. Row 39."""
+"""Several gateways share one budget through a real Valkey or Redis."""
 
 import asyncio
-import os
 import signal
 
 import httpx
@@ -10,43 +9,22 @@ import trustme
 from redis import Redis
 
 from loadtest.harness.processes import free_port
-from loadtest.harness.store import PROGRAM, store
-from tests.gateway.harness import CHAT, ids, until, words
+from tests.gateway.harness import CHAT, ids, until, until_metric, words
 from tests.gateway.mock_engine import DONE, Hold
+from tests.gateway.state_store import StoreServer, needs_store
 
-pytestmark = pytest.mark.skipif(
-    PROGRAM is None and not os.environ.get("CI"), reason="no valkey-server or redis-server"
-)
-
-
-class Store:
-    def __init__(self, stack):
-        self.port, self._stack = free_port(), stack
-        self.url = f"redis://127.0.0.1:{self.port}"
-
-    def start(self, *flags):
-        self.process = self._stack.enter_context(store(self.port, flags))
-        return self
-
-    def kill(self):
-        self.process.kill()
-        self.process.wait()
+pytestmark = needs_store
 
 
 @pytest.fixture
 def state(stack):
-    return Store(stack).start()
-
-
-async def until_metric(clients, name, check):
-    async def holds():
-        return all([check(await client.metric(name)) for client in clients])
-
-    await until(holds)
+    return StoreServer(stack).start()
 
 
 @pytest.fixture
 def pair(served, state):
+    """Starts two gateways on one store, and waits until each knows of the other."""
+
     async def start(*engines, **settings):
         clients = [await served(*engines, state_url=state.url, **settings) for _ in range(2)]
         await until_metric(clients, "gateways", lambda count: count == 2)
@@ -60,9 +38,10 @@ def preemptions(url):
     return sum(float(line.split()[-1]) for line in lines if line.startswith("vllm:num_preemptions"))
 
 
-async def burst(clients, mark=0):
+async def burst(clients, first_seed=0):
     requests = [
-        clients[n % 2].post(prompt=words(300, mark + n), max_tokens=200, stream=n % 4 < 2) for n in range(80)
+        clients[n % 2].post(prompt=words(300, first_seed + n), max_tokens=200, stream=n % 4 < 2)
+        for n in range(80)
     ]
     return {(reply.status, reply.cut) for reply in await asyncio.gather(*requests)}
 
@@ -73,7 +52,7 @@ async def test_two_gateways_preempt_without_a_store_and_not_with_one(served, pai
     assert preemptions(alone) > 0
     clients = await pair(shared)
     assert await burst(clients) == {(200, False)}
-    # Each needs more than a share, so each has to recall the other's.
+    # Each needs more than half of the budget, so each gateway must have the other give up its lease.
     large = [client.post(prompt=ids(8000, n), max_tokens=100) for n, client in enumerate(clients)]
     assert [reply.status for reply in await asyncio.gather(*large)] == [200, 200]
     assert preemptions(shared) == 0
@@ -103,7 +82,7 @@ async def test_a_replica_is_idle_only_if_it_is_idle_for_every_gateway(pair, engi
     assert [(await small).status, (await whole).status, mock.most_open] == [200, 200, 1]
 
 
-async def test_a_prefix_that_both_hold_is_charged_once(pair, engine):
+async def test_a_prefix_that_both_gateways_pin_is_charged_once(pair, engine):
     mock = await engine(Hold(), kv_tokens=10_016)
     clients, requests = await pair(mock), []
     for n in range(10):
@@ -137,7 +116,7 @@ async def test_fleets_in_different_namespaces_do_not_meet(served, engine, state)
     await until_metric(clients, "kv_lease_tokens", lambda tokens: tokens == 10_000)
 
 
-async def test_a_dead_gateways_share_is_freed(serve, served, engine, state):
+async def test_a_dead_gateways_lease_is_freed(serve, served, engine, state):
     mock = await engine(Hold(), kv_tokens=10_016)
     process, doomed, _ = await serve("--backend", mock.url, "--state-url", state.url)
     survivor = await served(mock, state_url=state.url)
@@ -173,8 +152,10 @@ async def test_a_gateway_that_starts_in_an_outage_takes_half(served, engine):
     assert (await client.metric("state_store_up"), await client.metric("kv_lease_tokens")) == (0, 5000)
 
 
-async def test_tls_and_a_password(served, engine, stack, tmp_path, caplog):
-    authority, secure = trustme.CA(), Store(stack)
+async def test_the_store_is_reached_over_tls_with_a_password_that_is_never_logged(
+    served, engine, stack, tmp_path, caplog
+):
+    authority, secure = trustme.CA(), StoreServer(stack)
     authority.cert_pem.write_to_path(roots := tmp_path / "ca.pem")
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(
         pem := tmp_path / "both.pem"

@@ -1,4 +1,4 @@
-"""The script and its carrier, against a store that is in a bad way."""
+"""The store's script and the loop that calls it, against a store that fails or loses its data."""
 
 import asyncio
 import contextlib
@@ -8,11 +8,10 @@ from importlib.resources import files
 import pytest
 from redis import Redis
 
-from tests.gateway import test_sharing
-from tests.gateway.harness import until
-from tests.gateway.test_sharing import Store, until_metric
+from tests.gateway.harness import until, until_metric
+from tests.gateway.state_store import StoreServer, needs_store
 
-pytestmark = test_sharing.pytestmark
+pytestmark = needs_store
 
 KEYS = ["leases", "uses", "deadlines", "log"]
 LEASE_MS = 3000
@@ -20,10 +19,11 @@ LEASE_MS = 3000
 
 @pytest.fixture
 def redis(stack):
-    return stack.enter_context(Redis(port=Store(stack).start().port))
+    return stack.enter_context(Redis(port=StoreServer(stack).start().port))
 
 
 def exchange(redis, name, wish=0, events=(), cursor="0-0"):
+    """Gateway `name` asks for `wish` tokens of backend 7, whose budget is 1,000."""
     script = redis.register_script((files("kvgate._control") / "store.lua").read_text())
     cursor, answer = script(
         KEYS, [name, json.dumps({"7": [0, wish, 1000]}), "{}", json.dumps(events), cursor, LEASE_MS]
@@ -48,7 +48,7 @@ def test_a_gateway_is_told_when_the_store_has_forgotten_it(redis):
         pytest.param(["ZINCRBY", "deadlines", 3_600_000, "dead"], id="clock-set-back"),
     ],
 )
-def test_no_lease_outlasts_its_term(redis, command):
+def test_no_lease_outlasts_its_lifetime(redis, command):
     exchange(redis, "dead", 1000)
     redis.execute_command(*command)
     now = exchange(redis, "alive")["time"]
@@ -71,7 +71,7 @@ def test_a_gateway_that_is_far_behind_gets_only_the_latest_events_in_order(redis
 
 
 async def test_a_gateway_follows_the_address_of_a_store_that_fails_over(served, engine, stack):
-    old = primary = Store(stack).start()
+    old = primary = StoreServer(stack).start()
 
     async def copy(reader, writer):
         with contextlib.closing(writer), contextlib.suppress(OSError):
@@ -85,7 +85,7 @@ async def test_a_gateway_follows_the_address_of_a_store_that_fails_over(served, 
     address = await asyncio.start_server(forward, "127.0.0.1", 0)
     stack.callback(address.close)
     await served(await engine(), state_url=f"127.0.0.1:{address.sockets[0].getsockname()[1]}")
-    primary = Store(stack).start()
+    primary = StoreServer(stack).start()
     with Redis(port=old.port) as demoted, Redis(port=primary.port) as promoted:
         demoted.replicaof("127.0.0.1", primary.port)
         await until(lambda: promoted.exists("kvgate:v1:{default}:leases"))
@@ -94,7 +94,7 @@ async def test_a_gateway_follows_the_address_of_a_store_that_fails_over(served, 
 async def test_a_store_that_is_out_of_memory_is_an_outage_and_each_new_cause_is_logged(
     served, engine, stack, caplog
 ):
-    state = Store(stack)
+    state = StoreServer(stack)
     client = await served(await engine(), state_url=state.url)
     state.start("--maxmemory", "1")
     await until(lambda: "maxmemory" in caplog.text)
@@ -105,11 +105,11 @@ async def test_a_store_that_is_out_of_memory_is_an_outage_and_each_new_cause_is_
 
 
 async def test_a_password_that_the_store_quotes_back_is_not_logged(served, engine, stack, caplog):
-    state = Store(stack).start("--rename-command", "HELLO", "", "--rename-command", "AUTH", "")
+    state = StoreServer(stack).start("--rename-command", "HELLO", "", "--rename-command", "AUTH", "")
     await served(await engine(), state_url=f"redis://:hush@127.0.0.1:{state.port}")
     assert ("unknown command" in caplog.text, "hush" in caplog.text) == (True, False)
 
 
 async def test_an_unforeseen_error_is_logged(served, engine, stack, caplog):
-    await served(await engine(), state_url=f"{Store(stack).start().url}?decode_responses=true")
+    await served(await engine(), state_url=f"{StoreServer(stack).start().url}?decode_responses=true")
     assert "out of reach" in caplog.text

@@ -18,6 +18,7 @@ def captured(name):
 
 
 def vllm(metrics="metrics_loaded", context=2048, **labels):
+    """vLLM's recorded pages, with labels of its cache config replaced, or removed if `None`."""
     text = captured(f"vllm-0.32.0/{metrics}")
     for name, value in labels.items():
         text, found = re.subn(f'\\b{name}="[^"]*",', "" if value is None else f'{name}="{value}",', text)
@@ -45,7 +46,9 @@ BEFORE_0_24 = {"kv_cache_size_tokens": None, "kv_cache_max_concurrency": None}
 
 
 @pytest.fixture
-def looked_at(served, engine):
+def polled(served, engine):
+    """Starts a gateway in front of a mock that serves these pages, and waits for a few polls."""
+
     async def start(pages, **settings):
         mock = await engine(Hold())
         mock.pages = pages
@@ -127,8 +130,8 @@ def looked_at(served, engine):
         "nothing",
     ],
 )
-async def test_an_engine_is_described_and_served(looked_at, pages, expected, ranks):
-    client, mock = await looked_at(pages)
+async def test_an_engine_is_described_and_served(polled, pages, expected, ranks):
+    client, mock = await polled(pages)
     await client.until_backend(mock, healthy=True, **expected)
     assert len((await client.state())["backends"]) == ranks
     mock.behaviour.released.set()
@@ -136,13 +139,12 @@ async def test_an_engine_is_described_and_served(looked_at, pages, expected, ran
     assert ("x-data-parallel-rank" in mock.seen[0].headers) == (ranks > 1)
 
 
-async def test_the_stated_capacity_outranks_the_blocks_and_a_setting_outranks_both(looked_at):
-    """Row 11."""
+async def test_a_setting_overrides_the_stated_capacity_which_overrides_the_block_count(polled):
     pages = vllm(num_gpu_blocks=960)
-    client, mock = await looked_at(pages)
+    client, mock = await polled(pages)
     await client.until_backend(mock, kv_capacity_tokens=3072, kv_capacity_source="kv_cache_size_tokens")
     assert 3000 < await client.metric("kv_budget_tokens") <= 3072
-    client, mock = await looked_at(pages, kv_tokens="10,432")
+    client, mock = await polled(pages, kv_tokens="10,432")
     await client.until_backend(mock, kv_budget_tokens=10_432, kv_capacity_source="setting")
 
 
@@ -174,8 +176,8 @@ async def test_the_stated_capacity_outranks_the_blocks_and_a_setting_outranks_bo
         ({"num_gpu_blocks": 1001, "kv_cache_size_tokens": 164_003}, 32_768, "sliding window", 9000, [5]),
     ],
 )
-async def test_a_hybrid_is_never_given_more_than_fits(looked_at, labels, context, kind, tokens, fit):
-    client, mock = await looked_at(
+async def test_a_hybrid_is_never_given_more_than_fits(polled, labels, context, kind, tokens, fit):
+    client, mock = await polled(
         vllm("metrics_data_parallel_2", context, **labels | {"num_gpu_blocks": 2 * labels["num_gpu_blocks"]})
     )
     requests = [client.spawn(model=MODEL, prompt=ids(tokens - 16, n)) for n in range(40)]
@@ -192,8 +194,8 @@ async def test_a_hybrid_is_never_given_more_than_fits(looked_at, labels, context
         request.cancel()
 
 
-async def test_a_prefill_only_worker_is_refused_with_the_reason(looked_at):
-    client, mock = await looked_at(sglang(disaggregation_mode="prefill"))
+async def test_a_prefill_only_worker_is_refused_with_the_reason(polled):
+    client, mock = await polled(sglang(disaggregation_mode="prefill"))
     assert "prefill-only" in (await client.until_backend(mock, healthy=False))["problem"]
     assert (await client.post(model=MODEL)).status == 503
 

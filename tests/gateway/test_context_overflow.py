@@ -1,0 +1,36 @@
+"""A prompt and an output limit that together exceed an engine's context length."""
+
+import pytest
+
+from tests.gateway.harness import ids
+from tests.gateway.mock_engine import status
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("as_text", [False, True])
+async def test_an_overflow_by_one_token_is_explained_or_fitted(served, sim, stream, as_text):
+    url = sim(engine="sglang", max_model_len=4096)
+    request = {"prompt": "a" + " a" * 3072 if as_text else ids(3073), "max_tokens": 1024, "stream": stream}
+    refused = await (await served(url)).post(**request)
+    assert (refused.status, refused.error["param"]) == (400, "max_tokens")
+    assert all(number in refused.error["message"] for number in ("3073", "1024", "4096", "1023"))
+    fitted = await (await served(url, fit_max_tokens=True)).post(**request)
+    assert (fitted.status, fitted.cut) == (200, False)
+    assert (fitted.headers["x-kvgate-max-tokens"], fitted.headers["x-kvgate-context-left"]) == (
+        "1023",
+        "1023",
+    )
+
+
+async def test_another_refusal_near_the_limit_is_left_as_the_engine_wrote_it(served, engine):
+    client = await served(await engine(status(400, "bad schema"), context=4096), fit_max_tokens=True)
+    assert (await client.post(prompt=ids(3073), max_tokens=1024)).error["message"] == "bad schema"
+
+
+async def test_a_request_too_long_for_one_replica_goes_to_one_that_can_take_it(served, engine):
+    short, long = await engine(context=4096), await engine(context=8192)
+    client = await served(short, long)
+    for number in range(4):
+        assert (await client.post(prompt=ids(5000, number))).backend == long.url
+        reply = await client.post(prompt=ids(3073, 10 + number), max_tokens=1024)
+        assert (reply.backend, reply.headers["x-kvgate-context-left"]) == (long.url, str(8192 - 3073))

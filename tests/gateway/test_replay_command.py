@@ -1,0 +1,66 @@
+"""`kvgate replay`, and through it the scheduler's results on whole workloads."""
+
+import asyncio
+import json
+
+import pytest
+from kvgate._cli import main
+
+
+def replay(capsys, *flags):
+    assert main(["replay", "--json", *flags]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_a_replay_is_the_same_for_the_same_seed(capsys):
+    runs = [replay(capsys, "--workload", "agents", "--duration", "5", "--seed", seed) for seed in "112"]
+    assert runs[0] == runs[1] != runs[2]
+
+
+def test_a_flood_leaves_a_light_tenant_on_time(capsys):
+    tenants = replay(capsys, "--workload", "tenants")["by_tenant"]
+    assert tenants["light"]["on_time"] >= 0.95 > tenants["flood"]["on_time"]
+
+
+@pytest.mark.parametrize("dialect", ["vllm", "sglang"])
+@pytest.mark.parametrize(
+    "flags",
+    ["pools --rate 40", "agents --rate 90", "pools --rate 40 --no-stream", "reasoning --duration 300"],
+)
+def test_strict_admission_causes_no_preemption(capsys, dialect, flags):
+    overall = replay(capsys, "--admission", "strict", "--engine", dialect, "--workload", *flags.split())[
+        "overall"
+    ]
+    assert (overall["preemptions"], overall["completed"]) == (0, overall["sent"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "least"),
+    [
+        ("pools --rate 23.8", 0.9),
+        ("pools --rate 36.1 --ttft-target 1", 0.8),
+        ("documents --rate 156 --ttft-target 1", 0.85),
+        ("agents --rate 90 --ttft-target 1", 0.62),
+    ],
+)
+def test_most_requests_stay_on_time_under_overload(capsys, flags, least):
+    assert replay(capsys, "--workload", *flags.split())["overall"]["on_time"] >= least
+
+
+async def test_a_replay_over_http_goes_through_any_gateway(served, sim, capsys):
+    client = await served(url := sim())
+    flags = [
+        "--url",
+        client.url,
+        "--replica-urls",
+        url,
+        "--workload",
+        "agents",
+        "--duration",
+        "1",
+        "--rate",
+        "20",
+    ]
+    overall = (await asyncio.to_thread(replay, capsys, *flags))["overall"]
+    assert overall["completed"] == overall["sent"] > 0
+    assert overall["hit_rate"] > 0.5
