@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from tests.gateway.harness import body_of, head, ids, until, words
+from tests.gateway.harness import ids, until, words
 from tests.gateway.mock_engine import Hold, answer
 
 
