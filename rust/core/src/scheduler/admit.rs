@@ -2,16 +2,16 @@
 
 use super::{Scheduler, lengths_for};
 use crate::Time;
-use crate::backend::{Checkpoint, Flight};
+use crate::backend::state::{Checkpoint, Flight};
 use crate::config::{Admission, Policy};
-use crate::gates::{pace, pace_of};
 use crate::ids::TicketId;
-use crate::placement::Offer;
-use crate::queue::Waiter;
+use crate::job::reservation::{End, Placement, PlacementReason, Progress, Reservation};
+use crate::memory::reserve::Forecast;
+use crate::placement::gates::{pace, pace_of};
+use crate::placement::offer::Offer;
+use crate::queue::lanes::Waiter;
 use crate::request::Feature;
-use crate::reservation::{End, Placement, PlacementReason, Progress, Reservation};
-use crate::reserve::Forecast;
-use crate::share::Event;
+use crate::siblings::Event;
 
 impl Scheduler {
     /// `self.offers` must still hold all the offers that `offer` was chosen from.

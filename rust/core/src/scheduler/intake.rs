@@ -2,12 +2,12 @@
 
 use super::Scheduler;
 use crate::Time;
-use crate::backend::Backend;
+use crate::backend::state::Backend;
 use crate::config::{Admission, Mechanism};
 use crate::ids::{BackendId, ResponseId, TenantId};
-use crate::job::{EngineCount, Job, Price, Refusal};
-use crate::queue::{LaneId, Target, Waiter};
-use crate::reservation::Ticket;
+use crate::job::description::{EngineCount, Job, Price, Refusal};
+use crate::job::reservation::Ticket;
+use crate::queue::lanes::{LaneId, Target, Waiter};
 
 /// A prompt that takes this share of its target even on an empty backend is judged on its wait alone.
 const OUT_OF_REACH: f64 = 0.8;

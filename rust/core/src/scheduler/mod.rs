@@ -1,10 +1,11 @@
 //! The state machine that ties the queue to the ledgers.
 
 mod admit;
-mod exchange;
-mod flights;
+mod dispatch;
 mod intake;
-mod release;
+mod progress;
+mod sharing;
+pub(crate) mod snapshot;
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -15,20 +16,20 @@ use lru::LruCache;
 
 pub use self::intake::Submitted;
 use crate::Time;
-use crate::backend::Backend;
+use crate::backend::feedback::EngineLoad;
+use crate::backend::state::Backend;
 use crate::config::Config;
-use crate::engine_load::EngineLoad;
-use crate::fleet::Fleet;
+use crate::fleet::members::Fleet;
 use crate::ids::{BackendId, ResponseId, SessionId, TenantId, TicketId};
-use crate::job::Refusal;
-use crate::lengths::Lengths;
-use crate::placement::Offer;
-use crate::queue::Queue;
-use crate::rate::Rate;
+use crate::job::description::Refusal;
+use crate::job::reservation::{Mailbox, Note, Reservation};
+use crate::math::rate::Rate;
+use crate::memory::spec::BackendSpec;
+use crate::placement::offer::Offer;
+use crate::predict::output_length::Lengths;
+use crate::queue::lanes::Queue;
 use crate::request::Request;
-use crate::reservation::{Mailbox, Note, Reservation};
-use crate::share::Event;
-use crate::spec::BackendSpec;
+use crate::siblings::Event;
 
 /// While requests wait, gates that open with time alone are looked at this often.
 const TICK: f64 = 0.005;
@@ -59,7 +60,7 @@ pub struct Scheduler {
     released: Rate,
     /// Under `Admission::Observe`, the requests that would have been queued, and refused.
     pub(crate) observed: (u64, u64),
-    pub(crate) sharing: Option<exchange::Sharing>,
+    pub(crate) sharing: Option<sharing::Sharing>,
     tickets: TicketId,
     turns: u64,
     stepped_at: Time,

@@ -11,7 +11,7 @@ use foldhash::HashMap;
 use crate::Time;
 use crate::config::Priority;
 use crate::ids::{BackendId, TenantId, TicketId};
-use crate::job::{Job, Price};
+use crate::job::description::{Job, Price};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct LaneId {

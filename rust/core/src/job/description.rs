@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use crate::Time;
 use crate::config::{Admission, Priority};
-use crate::estimate::Estimator;
 use crate::ids::{BackendId, SessionId, TenantId};
-use crate::index::Chain;
+use crate::predict::tokens::Estimator;
+use crate::prefix::index::Chain;
 use crate::request::Request;
 
 #[derive(Clone, Debug)]

@@ -5,12 +5,12 @@ use std::collections::BTreeSet;
 use foldhash::HashMap;
 use slab::Slab;
 
-use crate::backend::Backend;
-use crate::estimate::Estimator;
+use crate::backend::state::Backend;
 use crate::ids::BackendId;
-use crate::job::Refusal;
-use crate::rate::Rate;
-use crate::spec::BackendSpec;
+use crate::job::description::Refusal;
+use crate::math::rate::Rate;
+use crate::memory::spec::BackendSpec;
+use crate::predict::tokens::Estimator;
 use crate::{Time, stable_hash};
 
 /// The pool for requests that name no model.

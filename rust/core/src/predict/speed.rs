@@ -1,7 +1,7 @@
 //! Learns how fast a backend is, and tracks the prefill that it has been given and not yet done.
 
 use crate::Time;
-use crate::fit::Fit;
+use crate::math::kalman::Fit;
 
 /// Seconds for each term of `Work`: start, standard deviation, floor. The start is a fast GPU's, so that an
 /// unknown backend is not held back.

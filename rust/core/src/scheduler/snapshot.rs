@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use crate::Time;
-use crate::backend::Backend;
+use crate::backend::state::Backend;
 use crate::scheduler::Scheduler;
 
 #[derive(Debug, Serialize)]

@@ -1,6 +1,6 @@
 //! Estimates tokens from what a prompt is made of, and learns each model's tokenizer from the engine.
 
-use crate::fit::Fit;
+use crate::math::kalman::Fit;
 use crate::request::{FEATURES, Feature, Prompt};
 
 /// Tokens for one of each `Feature`: start, standard deviation, floor. The text rows lie between fits

@@ -7,7 +7,7 @@ use std::collections::BinaryHeap;
 
 use foldhash::HashSet;
 
-use crate::queue::{LaneId, Queue, Turn};
+use crate::queue::lanes::{LaneId, Queue, Turn};
 
 /// How many of a pool's lanes are looked past. Each look matches a prompt on every backend, and streams wait
 /// meanwhile: a thousand would take milliseconds.

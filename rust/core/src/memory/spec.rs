@@ -2,10 +2,10 @@
 
 use serde::Deserialize;
 
-use crate::cost::CostModel;
-use crate::outlook::Outlook;
+use crate::memory::cost::CostModel;
+use crate::memory::growth::Outlook;
+use crate::memory::reserve::Reserve;
 use crate::request::{Request, Route};
-use crate::reserve::Reserve;
 
 /// How much an index remembers for a backend of unknown capacity.
 const DEFAULT_MEMORY: u64 = 1 << 20;

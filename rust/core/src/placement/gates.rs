@@ -4,9 +4,9 @@
 //! waits in an engine cannot. So an engine gets just enough to stay busy.
 
 use crate::Time;
-use crate::backend::Backend;
+use crate::backend::state::Backend;
 use crate::config::{Config, Mechanism};
-use crate::queue::Waiter;
+use crate::queue::lanes::Waiter;
 
 /// The prefill that an engine may have in hand: this many of its steps, and at least this many seconds.
 const LEAD_STEPS: f64 = 3.0;

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use crate::Time;
-use crate::index::{Chain, Holder, Index, Pin};
-use crate::share::Use;
+use crate::prefix::index::{Chain, Holder, Index, Pin};
+use crate::siblings::Use;
 
 /// Far more than any engine runs. Past it, a request is only remembered as a prefix.
 const MOST_FLIGHTS: usize = 100_000;

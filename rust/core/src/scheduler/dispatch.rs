@@ -2,15 +2,15 @@
 
 use super::{Decision, Scheduler, lengths_for};
 use crate::Time;
-use crate::backend::Backend;
+use crate::backend::state::Backend;
 use crate::config::Mechanism;
-use crate::gates::is_ready;
 use crate::ids::TicketId;
-use crate::job::{Price, Refusal};
-use crate::placement::{Choice, Offer, Placer};
-use crate::queue::Waiter;
-use crate::reserve::Forecast;
-use crate::round::Round;
+use crate::job::description::{Price, Refusal};
+use crate::memory::reserve::Forecast;
+use crate::placement::gates::is_ready;
+use crate::placement::offer::{Choice, Offer, Placer};
+use crate::queue::lanes::Waiter;
+use crate::queue::pass::Round;
 
 /// How many requests that cannot go are looked past in a lane, and in all, in one step.
 const LOOK_AHEAD: usize = 32;

@@ -4,12 +4,12 @@ use std::cmp::Reverse;
 
 use super::{Scheduler, lengths_for};
 use crate::Time;
-use crate::backend::PRESUME_EVERY;
-use crate::lengths::Lengths;
-use crate::reservation::{End, Fault, Note, Progress, Usage};
-use crate::reserve::Forecast;
-use crate::share::Event;
-use crate::speed::Work;
+use crate::backend::state::PRESUME_EVERY;
+use crate::job::reservation::{End, Fault, Note, Progress, Usage};
+use crate::memory::reserve::Forecast;
+use crate::predict::output_length::Lengths;
+use crate::predict::speed::Work;
+use crate::siblings::Event;
 
 /// Streams on one backend all see the same steps, so timing one in this many seconds is enough.
 const TIME_EVERY: f64 = 0.05;

@@ -5,7 +5,7 @@
 
 use std::sync::LazyLock;
 
-use crate::outlook::{HORIZONS, Survival};
+use crate::memory::growth::{HORIZONS, Survival};
 
 const RANGES: usize = 36;
 /// Where each range ends: every one is 1.41 times the last.

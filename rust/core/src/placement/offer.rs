@@ -1,13 +1,13 @@
 //! Chooses the backend for one waiting request, or says why it should go on waiting.
 
 use crate::Time;
-use crate::backend::Backend;
+use crate::backend::state::Backend;
 use crate::config::{Admission, Config, Mechanism, Policy};
-use crate::gates::{is_in_time, is_ready};
-use crate::index::Match;
-use crate::outlook::Outlook;
-use crate::queue::Waiter;
-use crate::reserve::Forecast;
+use crate::memory::growth::Outlook;
+use crate::memory::reserve::Forecast;
+use crate::placement::gates::{is_in_time, is_ready};
+use crate::prefix::index::Match;
+use crate::queue::lanes::Waiter;
 
 // A placement's cost is counted in tokens of prefill.
 /// Prefill delays the request itself and evicts something, besides stalling each running sequence.

@@ -1,15 +1,15 @@
-//! The scheduler's side of an exchange with the store. See [`crate::share`].
+//! The scheduler's side of an exchange with the store. See [`crate::siblings`].
 
 use std::collections::BTreeMap;
 
 use super::Scheduler;
-use crate::backend::Backend;
-use crate::fleet::Fleet;
-use crate::gates::pace;
-use crate::index::Holder;
-use crate::queue::{Queue, Waiter};
-use crate::share::lease::{LEASE_SECONDS, Lease, fair_lease};
-use crate::share::{Event, ExchangeReply, ExchangeRequest, Heard, Use, Uses, Want};
+use crate::backend::state::Backend;
+use crate::fleet::members::Fleet;
+use crate::placement::gates::pace;
+use crate::prefix::index::Holder;
+use crate::queue::lanes::{Queue, Waiter};
+use crate::siblings::lease::{LEASE_SECONDS, Lease, fair_lease};
+use crate::siblings::{Event, ExchangeReply, ExchangeRequest, Heard, Use, Uses, Want};
 use crate::{Time, stable_hash};
 
 /// Seconds between exchanges: while a request lacks a lease, while any runs, and otherwise.

@@ -1,7 +1,7 @@
 //! How much of a backend's budget a gateway may use, and how much it should ask for.
 
 use crate::Time;
-use crate::share::{Use, Want};
+use crate::siblings::{Use, Want};
 
 /// How long the store keeps the leases of a gateway that it has not heard from.
 pub const LEASE_TTL_SECONDS: f64 = 3.0;

@@ -1,10 +1,10 @@
 //! The output to hold room for.
 
 use crate::config::{Admission, Config, Mechanism};
-use crate::lengths::Lengths;
-use crate::outlook::{HORIZONS, Survival};
+use crate::memory::growth::{HORIZONS, Survival};
+use crate::memory::spec::BackendSpec;
+use crate::predict::output_length::Lengths;
 use crate::request::Request;
-use crate::spec::BackendSpec;
 
 /// The reserve for a request with no output limit. It rolls forward as tokens stream.
 const OPEN_RESERVE: u32 = 1024;

@@ -6,21 +6,21 @@ use foldhash::HashMap;
 use slab::Slab;
 
 use crate::Time;
-use crate::engine_load::{EngineLoad, Feedback, Own};
-use crate::health::Health;
+use crate::backend::feedback::{EngineLoad, Feedback, Own};
+use crate::backend::health::Health;
 use crate::ids::{BackendId, TenantId};
-use crate::index::{Index, Pin};
-use crate::job::Price;
-use crate::outlook::Outlook;
-use crate::rate::Rate;
+use crate::job::description::Price;
+use crate::job::reservation::Progress;
+use crate::math::rate::Rate;
+use crate::memory::growth::Outlook;
+use crate::memory::reserve::Reserve;
+use crate::memory::spec::BackendSpec;
+use crate::predict::speed::{Speed, Work};
+use crate::prefix::index::{Index, Pin};
 use crate::request::Request;
-use crate::reservation::Progress;
-use crate::reserve::Reserve;
-use crate::share::lease::Lease;
-use crate::share::mirror::Mirror;
-use crate::share::{Event, Use};
-use crate::spec::BackendSpec;
-use crate::speed::{Speed, Work};
+use crate::siblings::lease::Lease;
+use crate::siblings::mirror::Mirror;
+use crate::siblings::{Event, Use};
 
 /// Seconds between two looks at the requests that show no progress.
 pub(crate) const PRESUME_EVERY: f64 = 0.1;

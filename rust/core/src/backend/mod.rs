@@ -1,0 +1,3 @@
+pub(crate) mod feedback;
+pub(crate) mod health;
+pub(crate) mod state;

@@ -1,0 +1,2 @@
+pub(crate) mod description;
+pub(crate) mod reservation;

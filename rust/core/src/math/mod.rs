@@ -1,0 +1,2 @@
+pub(crate) mod kalman;
+pub(crate) mod rate;

@@ -1,0 +1,2 @@
+pub(crate) mod gates;
+pub(crate) mod offer;

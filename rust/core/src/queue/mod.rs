@@ -1,0 +1,2 @@
+pub(crate) mod lanes;
+pub(crate) mod pass;
