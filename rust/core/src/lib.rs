@@ -27,7 +27,7 @@ pub use job::description::{EngineCount, Job, Refusal};
 pub use job::reservation::{Fault, Placement, PlacementReason, Reservation, Ticket, Usage};
 pub use memory::cost::CostModel;
 pub use memory::spec::BackendSpec;
-pub use prefix::index::{Chain, Index, Match, Pin};
+pub use prefix::index::{PieceChain, Pin, PrefixIndex, PrefixMatch};
 pub use request::{Feature, MAX_DEPTH, MAX_PROMPTS, Prompt, ReadError, Request, Route, read_request};
 pub use scheduler::snapshot::{BackendSnapshot, Snapshot};
 pub use scheduler::{Decision, Scheduler, Submitted};

@@ -2,7 +2,7 @@
 
 mod common;
 
-use kvgate_core::{Chain, Index, Time, stable_hash};
+use kvgate_core::{PieceChain, PrefixIndex, Time, stable_hash};
 use proptest::prelude::*;
 
 const PIECE: u64 = 10;
@@ -72,10 +72,10 @@ impl Naive {
     }
 }
 
-fn with_chain<T>(prompt: &[u8], work: impl FnOnce(Chain) -> T) -> T {
+fn with_chain<T>(prompt: &[u8], work: impl FnOnce(PieceChain) -> T) -> T {
     let hashes: Vec<u64> = (1..=prompt.len()).map(|end| stable_hash(&prompt[..end])).collect();
     let ends: Vec<u32> = (1..=prompt.len() as u32).map(|end| end * PIECE as u32).collect();
-    work(Chain { hashes: &hashes, ends: &ends })
+    work(PieceChain { hashes: &hashes, ends: &ends })
 }
 
 proptest! {
@@ -83,7 +83,7 @@ proptest! {
 
     #[test]
     fn the_index_holds_and_forgets_what_a_list_would(steps in steps()) {
-        let (mut index, mut naive) = (Index::default(), Naive::default());
+        let (mut index, mut naive) = (PrefixIndex::default(), Naive::default());
         let (mut pins, mut prompts) = (Vec::new(), Vec::new());
         for (now, step) in steps.into_iter().enumerate() {
             let now = Time::from_seconds(now as f64);
@@ -129,12 +129,12 @@ proptest! {
 
 #[test]
 fn branching_prompts_and_short_outputs_leave_no_nodes_behind() {
-    let mut index = Index::default();
+    let mut index = PrefixIndex::default();
     for number in 0..100_000u32 {
         let prompt: Vec<u8> = (0..12).map(|digit| (number >> (2 * digit)) as u8 & 3).collect();
         let pin = with_chain(&prompt, |chain| index.pin(chain));
         index.unpin(pin, true, Time::from_seconds(number.into()));
-        index.add_filler(3, Time::from_seconds(number.into()));
+        index.add_output_tokens(3, Time::from_seconds(number.into()));
         index.shrink(1000 * PIECE);
         assert!(index.nodes() <= 1000 && index.cached() <= 1000 * PIECE);
     }

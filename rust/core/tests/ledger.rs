@@ -17,7 +17,7 @@ const SLOTS: u32 = 6;
 #[derive(Clone, Debug)]
 enum Step {
     Send { pieces: Vec<u32>, max_tokens: u32 },
-    End { which: usize, how: u8 },
+    FlightEnd { which: usize, how: u8 },
     Leave { which: usize },
     Restart { slot: usize },
 }
@@ -26,7 +26,7 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
     let request = (prop::collection::vec(0..2u32, 1..12), 1..200u32);
     let step = prop_oneof![
         10 => request.prop_map(|(pieces, max_tokens)| Step::Send { pieces, max_tokens }),
-        7 => (0..64usize, 0..4u8).prop_map(|(which, how)| Step::End { which, how }),
+        7 => (0..64usize, 0..4u8).prop_map(|(which, how)| Step::FlightEnd { which, how }),
         1 => (0..64usize).prop_map(|which| Step::Leave { which }),
         1 => (0..2usize).prop_map(|slot| Step::Restart { slot }),
     ];
@@ -62,7 +62,7 @@ proptest! {
                     let prompt: Vec<u32> = pieces.iter().flat_map(|&piece| [piece; PIECE]).collect();
                     sent.insert(rig.send(&prompt, max_tokens), (pieces, max_tokens));
                 }
-                Step::End { which, how } => match take_one(&mut rig.running, which) {
+                Step::FlightEnd { which, how } => match take_one(&mut rig.running, which) {
                     Some(reservation) if how == 0 => reservation.unserved(),
                     Some(reservation) if how == 1 => reservation.fail(Fault::Broken),
                     Some(reservation) if how == 2 => reservation.finish(rig.now, Default::default()),

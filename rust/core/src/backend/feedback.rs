@@ -41,7 +41,7 @@ pub(crate) struct Own {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Feedback {
+pub(crate) struct EngineFeedback {
     pub last: EngineLoad,
     pub reported_at: Option<Time>,
     /// When a report last differed from the one before. A frozen exporter is as good as none.
@@ -60,7 +60,7 @@ pub(crate) struct Feedback {
     held_back: u32,
 }
 
-impl Feedback {
+impl EngineFeedback {
     pub fn observe(&mut self, now: Time, load: EngineLoad, own: &Own) {
         let before = std::mem::replace(&mut self.last, load);
         self.reported_at = Some(now);

@@ -6,21 +6,21 @@ use foldhash::HashMap;
 use slab::Slab;
 
 use crate::Time;
-use crate::backend::feedback::{EngineLoad, Feedback, Own};
+use crate::backend::feedback::{EngineFeedback, EngineLoad, Own};
 use crate::backend::health::Health;
 use crate::ids::{BackendId, TenantId};
 use crate::job::description::Price;
-use crate::job::reservation::Progress;
-use crate::math::rate::Rate;
-use crate::memory::growth::Outlook;
-use crate::memory::reserve::Reserve;
+use crate::job::reservation::StreamProgress;
+use crate::math::rate::RecentRate;
+use crate::memory::growth::GrowthForecast;
+use crate::memory::reserve::OutputReserve;
 use crate::memory::spec::BackendSpec;
 use crate::predict::speed::{Speed, Work};
-use crate::prefix::index::{Index, Pin};
+use crate::prefix::index::{Pin, PrefixIndex};
 use crate::request::Request;
 use crate::siblings::lease::Lease;
 use crate::siblings::mirror::Mirror;
-use crate::siblings::{Event, Use};
+use crate::siblings::{GatewayUsage, SiblingEvent};
 
 /// Seconds between two looks at the requests that show no progress.
 pub(crate) const PRESUME_EVERY: f64 = 0.1;
@@ -36,7 +36,7 @@ pub(crate) struct Held {
 pub(crate) struct Charge {
     /// Beyond the index, at this moment.
     used: u64,
-    outlook: Outlook,
+    outlook: GrowthForecast,
     /// Prompt and output so far, over all its sequences. A decode step reads all of it.
     context: u64,
 }
@@ -58,10 +58,10 @@ pub(crate) struct Flight {
     pub expected_hit: Option<(u64, Time)>,
     /// The value of `Speed::done` at which its prefill is through.
     pub mark: f64,
-    /// Output so far in each sequence, seen or presumed; and how much of it `Lengths` has been told.
+    /// Output so far in each sequence, seen or presumed; and how much of it `OutputLengths` has been told.
     pub output: f64,
     pub reported: u32,
-    pub progress: Progress,
+    pub progress: StreamProgress,
     pub since: Checkpoint,
     /// Set once its reservation has been dropped, while the engine has yet to notice.
     pub abandoned: bool,
@@ -83,7 +83,7 @@ pub(crate) struct Backend {
     /// No longer configured; it goes with its last flight.
     pub retired: bool,
     pub generation: u64,
-    pub index: Index,
+    pub index: PrefixIndex,
     pub flights: Slab<Flight>,
     /// Those of other gateways too.
     pub sequences: u32,
@@ -94,7 +94,7 @@ pub(crate) struct Backend {
     pub adapters: HashMap<u64, u32>,
     totals: Charge,
     pub speed: Speed,
-    pub feedback: Feedback,
+    pub feedback: EngineFeedback,
     /// Prefill is spaced out until this time, to leave running streams their share of the engine.
     pub paced_until: Time,
     pub presumed_at: Time,
@@ -107,7 +107,7 @@ pub(crate) struct Backend {
     pub prompt_tokens: u64,
     pub matched_tokens: u64,
     /// Seconds of prefill handed over.
-    pub prefill_load: Rate,
+    pub prefill_load: RecentRate,
 }
 
 impl Backend {
@@ -118,7 +118,7 @@ impl Backend {
             health: Health::default(),
             retired: false,
             generation: 0,
-            index: Index::default(),
+            index: PrefixIndex::default(),
             flights: Slab::new(),
             sequences: 0,
             lease: None,
@@ -127,7 +127,7 @@ impl Backend {
             adapters: HashMap::default(),
             totals: Charge::default(),
             speed: Speed::default(),
-            feedback: Feedback::default(),
+            feedback: EngineFeedback::default(),
             paced_until: Time::START,
             presumed_at: Time::START,
             timed_at: Time::START,
@@ -136,7 +136,7 @@ impl Backend {
             last_turn: 0,
             prompt_tokens: 0,
             matched_tokens: 0,
-            prefill_load: Rate::default(),
+            prefill_load: RecentRate::default(),
         }
     }
 
@@ -151,7 +151,7 @@ impl Backend {
     }
 
     /// How much of `budget` is lacking for one more request, which needs `need` at once.
-    pub fn shortfall(&self, budget: u64, need: u64, mut outlook: Outlook) -> u64 {
+    pub fn shortfall(&self, budget: u64, need: u64, mut outlook: GrowthForecast) -> u64 {
         let now = self.used() + self.mirror.total.growth + need;
         if now + outlook.most() + self.totals.outlook.most() <= budget {
             return 0;
@@ -161,14 +161,14 @@ impl Backend {
     }
 
     /// This gateway's part of `reserved`, with one more request that needs `need` at once.
-    pub fn charge_with(&self, need: u64, mut outlook: Outlook) -> u64 {
+    pub fn charge_with(&self, need: u64, mut outlook: GrowthForecast) -> u64 {
         outlook += &self.totals.outlook;
         self.pinning(self.index.charged()) + self.totals.used + need + outlook.peak()
     }
 
-    pub fn own_use(&self) -> Use {
-        Use {
-            charge: self.charge_with(0, Outlook::default()),
+    pub fn own_use(&self) -> GatewayUsage {
+        GatewayUsage {
+            charge: self.charge_with(0, GrowthForecast::default()),
             private: self.totals.used,
             growth: self.totals.outlook.peak(),
             sequences: self.sequences - self.mirror.total.sequences,
@@ -179,7 +179,7 @@ impl Backend {
         }
     }
 
-    pub fn set_others(&mut self, total: Use) {
+    pub fn set_others(&mut self, total: GatewayUsage) {
         self.sequences = self.sequences - self.mirror.total.sequences + total.sequences;
         self.mirror.total = total;
         self.trim();
@@ -219,7 +219,7 @@ impl Backend {
     }
 
     /// The tokens by which the ledger may lag a request's progress here, if that can be told at all.
-    pub fn blur(&self, request: &Request) -> Option<u32> {
+    pub fn progress_lag_tokens(&self, request: &Request) -> Option<u32> {
         if request.stream {
             Some(0)
         } else {
@@ -245,7 +245,7 @@ impl Backend {
     }
 
     /// Charges a flight for its output so far and for what may follow.
-    pub fn recharge(&mut self, id: usize, reserve: &Reserve) {
+    pub fn recharge(&mut self, id: usize, reserve: &OutputReserve) {
         let flight = &mut self.flights[id];
         let (output, n) = (flight.output as u64, flight.request.n);
         let mut charge = Charge::default();
@@ -259,12 +259,12 @@ impl Backend {
     }
 
     /// `computed` says that the engine got through the prompt.
-    pub fn release(&mut self, id: usize, computed: bool, now: Time) -> Event {
+    pub fn release(&mut self, id: usize, computed: bool, now: Time) -> SiblingEvent {
         let flight = self.flights.remove(id);
         // What a request left in an engine that has restarted since is gone.
         let computed = computed && flight.generation == self.generation;
         let output = if computed { flight.output as u64 * u64::from(flight.request.sequences()) } else { 0 };
-        self.index.add_filler(output, now);
+        self.index.add_output_tokens(output, now);
         for held in flight.held {
             self.index.unpin(held.pin, computed, now);
         }
@@ -277,14 +277,14 @@ impl Backend {
         if self.sequences == 0 {
             self.speed.reached(now, flight.mark);
         }
-        Event::Ended { backend: self.key, flight: flight.turn, computed, output }
+        SiblingEvent::Ended { backend: self.key, flight: flight.turn, computed, output }
     }
 
     pub fn restart(&mut self, now: Time) {
         self.health.restarted(now);
         self.generation += 1;
         self.index.forget();
-        self.feedback = Feedback::default();
+        self.feedback = EngineFeedback::default();
     }
 
     pub fn report(&mut self, now: Time, load: EngineLoad) {

@@ -8,9 +8,9 @@ use slab::Slab;
 use crate::backend::state::Backend;
 use crate::ids::BackendId;
 use crate::job::description::Refusal;
-use crate::math::rate::Rate;
+use crate::math::rate::RecentRate;
 use crate::memory::spec::BackendSpec;
-use crate::predict::tokens::Estimator;
+use crate::predict::tokens::TokenEstimator;
 use crate::{Time, stable_hash};
 
 /// The pool for requests that name no model.
@@ -30,14 +30,14 @@ pub(crate) struct Pool {
 #[derive(Default)]
 pub(crate) struct Family {
     pub name: String,
-    pub estimator: Estimator,
+    pub estimator: TokenEstimator,
     /// When the estimator last had, or asked for, a true count.
     pub counted_at: Option<Time>,
     /// Learned from streams that carry `usage`: speculative decoding puts several tokens in an event.
     pub tokens_an_event: Option<f64>,
-    pub admitted: Rate,
+    pub admitted: RecentRate,
     /// For want of room.
-    pub refused: Rate,
+    pub refused: RecentRate,
 }
 
 #[derive(Default)]

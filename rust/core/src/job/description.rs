@@ -5,8 +5,8 @@ use std::sync::Arc;
 use crate::Time;
 use crate::config::{Admission, Priority};
 use crate::ids::{BackendId, SessionId, TenantId};
-use crate::predict::tokens::Estimator;
-use crate::prefix::index::Chain;
+use crate::predict::tokens::TokenEstimator;
+use crate::prefix::index::PieceChain;
 use crate::request::Request;
 
 #[derive(Clone, Debug)]
@@ -101,7 +101,7 @@ pub(crate) struct PromptPrice {
 
 impl Price {
     /// `carried` is the stored conversation that the request continues.
-    pub fn new(job: &Job, estimator: &Estimator, carried: u32, admission: Admission) -> Self {
+    pub fn new(job: &Job, estimator: &TokenEstimator, carried: u32, admission: Admission) -> Self {
         // The errors of many prompts mostly cancel, and prediction accepts a rare preemption anyway.
         let caution = if admission == Admission::Strict { 1.0 } else { 0.5 };
         let request = &job.request;
@@ -136,12 +136,12 @@ impl Price {
     }
 
     /// Whether the estimator has learned enough since to be asked again.
-    pub fn is_stale(&self, estimator: &Estimator) -> bool {
+    pub fn is_stale(&self, estimator: &TokenEstimator) -> bool {
         estimator.samples() > (2 * self.samples).min(self.samples + 500)
     }
 
-    pub fn chains<'a>(&'a self, request: &'a Request) -> impl Iterator<Item = (Chain<'a>, u64)> {
+    pub fn chains<'a>(&'a self, request: &'a Request) -> impl Iterator<Item = (PieceChain<'a>, u64)> {
         let pairs = request.prompts.iter().zip(&self.prompts);
-        pairs.map(|(prompt, price)| (Chain { hashes: &prompt.hashes, ends: &price.ends }, price.tokens))
+        pairs.map(|(prompt, price)| (PieceChain { hashes: &prompt.hashes, ends: &price.ends }, price.tokens))
     }
 }

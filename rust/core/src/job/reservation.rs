@@ -67,7 +67,7 @@ pub struct Placement {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum End {
+pub(crate) enum FlightEnd {
     /// The engine never had it, or turned it away.
     Unserved,
     /// The client left. The engine takes a while to notice.
@@ -80,37 +80,37 @@ pub(crate) enum End {
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Progress {
+pub(crate) struct StreamProgress {
     pub events: u32,
     /// Mean bytes of generated text in an event, or 0 if unknown.
     pub event_text: f32,
 }
 
 #[derive(Debug)]
-pub(crate) enum Note {
+pub(crate) enum FlightEvent {
     Left { ticket: TicketId },
-    Progress { backend: usize, flight: usize, at: Time, progress: Progress },
-    Ended { backend: usize, flight: usize, end: End, progress: Progress },
+    Progress { backend: usize, flight: usize, at: Time, progress: StreamProgress },
+    Ended { backend: usize, flight: usize, end: FlightEnd, progress: StreamProgress },
     Stored { response: ResponseId, backend: BackendId, tokens: u32 },
 }
 
 /// Bounded by the requests that are open, since each post wakes the driver to empty it.
-pub(crate) struct Mailbox {
-    notes: Mutex<Vec<Note>>,
+pub(crate) struct EventQueue {
+    notes: Mutex<Vec<FlightEvent>>,
     wake: Box<dyn Fn() + Send + Sync>,
 }
 
-impl Mailbox {
+impl EventQueue {
     pub fn new(wake: impl Fn() + Send + Sync + 'static) -> Arc<Self> {
         Arc::new(Self { notes: Mutex::default(), wake: Box::new(wake) })
     }
 
-    fn post(&self, note: Note) {
+    fn post(&self, note: FlightEvent) {
         self.notes.lock().push(note);
         (self.wake)();
     }
 
-    pub fn swap(&self, empty: &mut Vec<Note>) {
+    pub fn swap(&self, empty: &mut Vec<FlightEvent>) {
         std::mem::swap(&mut *self.notes.lock(), empty);
     }
 }
@@ -119,7 +119,7 @@ impl Mailbox {
 #[must_use = "dropping a ticket takes its request out of the queue"]
 pub struct Ticket {
     pub(crate) id: TicketId,
-    pub(crate) mailbox: Option<Arc<Mailbox>>,
+    pub(crate) mailbox: Option<Arc<EventQueue>>,
 }
 
 impl Ticket {
@@ -136,7 +136,7 @@ impl Ticket {
 impl Drop for Ticket {
     fn drop(&mut self) {
         if let Some(mailbox) = &self.mailbox {
-            mailbox.post(Note::Left { ticket: self.id });
+            mailbox.post(FlightEvent::Left { ticket: self.id });
         }
     }
 }
@@ -151,48 +151,48 @@ pub struct Reservation {
     /// The scheduler would like the engine's count of this prompt, for `Scheduler::calibrate`.
     pub wants_count: bool,
     pub(crate) flight: usize,
-    pub(crate) mailbox: Arc<Mailbox>,
-    pub(crate) end: End,
-    pub(crate) progress: Progress,
+    pub(crate) mailbox: Arc<EventQueue>,
+    pub(crate) end: FlightEnd,
+    pub(crate) progress: StreamProgress,
 }
 
 impl Reservation {
     /// From here on the engine may be working on it.
     pub fn mark_sent(&mut self) {
-        self.end = End::Abandoned;
+        self.end = FlightEnd::Abandoned;
     }
 
     /// The stream has now had `events` in all, with a mean of `event_text` bytes of text in each.
     pub fn report_progress(&mut self, at: Time, events: u32, event_text: f32) {
-        let before = std::mem::replace(&mut self.progress, Progress { events, event_text }).events;
+        let before = std::mem::replace(&mut self.progress, StreamProgress { events, event_text }).events;
         if events.div_ceil(EVENTS_A_NOTE) > before.div_ceil(EVENTS_A_NOTE) {
             let (backend, flight, progress) = (self.slot, self.flight, self.progress);
-            self.mailbox.post(Note::Progress { backend, flight, at, progress });
+            self.mailbox.post(FlightEvent::Progress { backend, flight, at, progress });
         }
     }
 
     /// The backend stores this reply under `response`, with `tokens` of conversation so far.
     pub fn report_stored(&self, response: ResponseId, tokens: u32) {
-        self.mailbox.post(Note::Stored { response, backend: self.backend, tokens });
+        self.mailbox.post(FlightEvent::Stored { response, backend: self.backend, tokens });
     }
 
     pub fn finish(mut self, at: Time, usage: Usage) {
-        self.end = End::Finished { at, usage };
+        self.end = FlightEnd::Finished { at, usage };
     }
 
     pub fn fail(mut self, fault: Fault) {
-        self.end = End::Failed(fault);
+        self.end = FlightEnd::Failed(fault);
     }
 
     /// The engine found fault with the request, or could not be reached.
     pub fn unserved(mut self) {
-        self.end = End::Unserved;
+        self.end = FlightEnd::Unserved;
     }
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
         let Self { slot: backend, flight, end, progress, .. } = *self;
-        self.mailbox.post(Note::Ended { backend, flight, end, progress });
+        self.mailbox.post(FlightEvent::Ended { backend, flight, end, progress });
     }
 }

@@ -4,7 +4,7 @@
 //! in Chinese teaches the price of Chinese and leaves English alone.
 
 #[derive(Clone, Debug)]
-pub struct Fit<const N: usize> {
+pub struct KalmanFit<const N: usize> {
     weights: [f64; N],
     covariance: [[f64; N]; N],
     /// No weight is ever less certain than it began.
@@ -12,7 +12,7 @@ pub struct Fit<const N: usize> {
     floor: [f64; N],
 }
 
-impl<const N: usize> Fit<N> {
+impl<const N: usize> KalmanFit<N> {
     /// Each weight's starting value, standard deviation and lowest value.
     pub fn new(priors: [(f64, f64, f64); N]) -> Self {
         let prior_variance = priors.map(|(_, deviation, _)| deviation * deviation);
@@ -36,7 +36,7 @@ impl<const N: usize> Fit<N> {
     }
 
     /// The standard deviation of `predict` that comes from not knowing the weights.
-    pub fn doubt(&self, x: &[f64; N]) -> f64 {
+    pub fn std_dev(&self, x: &[f64; N]) -> f64 {
         dot(x, &self.covariance.map(|row| dot(&row, x))).max(0.0).sqrt()
     }
 

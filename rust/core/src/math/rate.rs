@@ -6,12 +6,12 @@ use crate::Time;
 const WINDOW: f64 = 10.0;
 
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Rate {
+pub(crate) struct RecentRate {
     recent: f64,
     at: Time,
 }
 
-impl Rate {
+impl RecentRate {
     pub fn add(&mut self, now: Time, amount: f64) {
         (self.recent, self.at) = (self.per_second(now) * WINDOW + amount, now);
     }

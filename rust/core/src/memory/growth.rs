@@ -16,7 +16,7 @@ pub(crate) type Survival = [f32; HORIZONS.len()];
 
 /// Whole numbers, so that taking a request out restores the totals exactly.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Outlook([Change; HORIZONS.len()]);
+pub(crate) struct GrowthForecast([Change; HORIZONS.len()]);
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Change {
@@ -26,7 +26,7 @@ struct Change {
     variance: i64,
 }
 
-impl Outlook {
+impl GrowthForecast {
     /// Of one request, which frees `held` when it ends. `growth` gives its further memory at a horizon.
     pub fn new(survival: &Survival, held: u64, growth: impl Fn(u32) -> u64) -> Self {
         Self(std::array::from_fn(|i| {
@@ -57,7 +57,7 @@ impl Outlook {
     }
 }
 
-impl AddAssign<&Self> for Outlook {
+impl AddAssign<&Self> for GrowthForecast {
     fn add_assign(&mut self, other: &Self) {
         for (a, b) in self.0.iter_mut().zip(&other.0) {
             *a = Change { most: a.most + b.most, mean: a.mean + b.mean, variance: a.variance + b.variance };
@@ -65,7 +65,7 @@ impl AddAssign<&Self> for Outlook {
     }
 }
 
-impl SubAssign<&Self> for Outlook {
+impl SubAssign<&Self> for GrowthForecast {
     fn sub_assign(&mut self, other: &Self) {
         for (a, b) in self.0.iter_mut().zip(&other.0) {
             *a = Change { most: a.most - b.most, mean: a.mean - b.mean, variance: a.variance - b.variance };
@@ -78,8 +78,9 @@ mod tests {
     use super::*;
 
     fn peak_of(requests: usize, survival: Survival) -> u64 {
-        let mut all = Outlook::default();
-        (0..requests).for_each(|_| all += &Outlook::new(&survival, 1000, |ahead| ahead.min(300).into()));
+        let mut all = GrowthForecast::default();
+        (0..requests)
+            .for_each(|_| all += &GrowthForecast::new(&survival, 1000, |ahead| ahead.min(300).into()));
         all.peak()
     }
 

@@ -3,8 +3,8 @@
 use serde::Deserialize;
 
 use crate::memory::cost::CostModel;
-use crate::memory::growth::Outlook;
-use crate::memory::reserve::Reserve;
+use crate::memory::growth::GrowthForecast;
+use crate::memory::reserve::OutputReserve;
 use crate::request::{Request, Route};
 
 /// How much an index remembers for a backend of unknown capacity.
@@ -94,11 +94,11 @@ impl BackendSpec {
         shared: u64,
         output: u64,
         n: u32,
-        reserve: &Reserve,
-    ) -> Outlook {
+        reserve: &OutputReserve,
+    ) -> GrowthForecast {
         let now = self.private(prompt, shared, output, n);
         let all = self.private(prompt, shared, output + u64::from(reserve.most), n) - now;
-        let Some(survival) = &reserve.survival else { return Outlook::certain(all) };
+        let Some(survival) = &reserve.survival else { return GrowthForecast::certain(all) };
         let own_prompt =
             if self.shares_prefixes { self.cost.linear * prompt.saturating_sub(shared) } else { 0 };
         let a_token = u64::from(n) * self.cost.growth(prompt + output);
@@ -106,7 +106,7 @@ impl BackendSpec {
             ahead if ahead < reserve.most => all.min(a_token * u64::from(ahead)),
             _ => all,
         };
-        Outlook::new(survival, now + own_prompt, growth)
+        GrowthForecast::new(survival, now + own_prompt, growth)
     }
 
     pub(crate) fn memory(&self) -> u64 {

@@ -3,10 +3,10 @@
 use crate::Time;
 use crate::backend::state::Backend;
 use crate::config::{Admission, Config, Mechanism, Policy};
-use crate::memory::growth::Outlook;
-use crate::memory::reserve::Forecast;
+use crate::memory::growth::GrowthForecast;
+use crate::memory::reserve::OutputForecast;
 use crate::placement::gates::{is_in_time, is_ready};
-use crate::prefix::index::Match;
+use crate::prefix::index::PrefixMatch;
 use crate::queue::lanes::Waiter;
 
 // A placement's cost is counted in tokens of prefill.
@@ -25,22 +25,22 @@ const MOST_PATIENCE: u32 = 32;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Offer {
     pub slot: usize,
-    pub found: Match,
+    pub found: PrefixMatch,
     pub uncached: u64,
     /// Tokens of budget that it lacks; 0 if it fits.
     shortfall: u64,
     /// The further lease that it needs there; 0 if it has enough.
-    pub unleased: u64,
+    pub lease_deficit: u64,
     /// Whether it would take the request now, given the lease.
     pub open: bool,
     /// Whether the request would meet its target there, if it has one.
     pub in_time: bool,
     /// Its health allows the request, whether or not it has room.
-    willing: bool,
+    health_allows: bool,
     cost: f64,
     last_turn: u64,
     /// Seconds by which each token of prefill there would delay the request and the running ones together.
-    harm: f64,
+    stall_per_token: f64,
 }
 
 pub(crate) enum Choice {
@@ -60,7 +60,7 @@ pub(crate) struct Placer<'a> {
     pub waiter: &'a Waiter,
     /// The leases are even shares, and cannot be changed.
     pub is_cut_off: bool,
-    pub forecast: Forecast<'a>,
+    pub forecast: OutputForecast<'a>,
 }
 
 impl Placer<'_> {
@@ -84,12 +84,12 @@ impl Placer<'_> {
         let cheaper = |a: &&Offer, b: &&Offer| a.cost.total_cmp(&b.cost).then(a.last_turn.cmp(&b.last_turn));
         let Some(cheapest) = offers.iter().min_by(cheaper) else { return Choice::Wait { nearest: None } };
         if !self.config.admission.holds_back() {
-            let willing = offers.iter().filter(|offer| offer.willing).min_by(cheaper);
-            return Choice::Place(*willing.unwrap_or(cheapest));
+            let health_allows = offers.iter().filter(|offer| offer.health_allows).min_by(cheaper);
+            return Choice::Place(*health_allows.unwrap_or(cheapest));
         }
         let acceptable = offers.iter().filter(|offer| !self.should_wait_for(cheapest, offer));
         match acceptable.clone().filter(|offer| offer.open).min_by(cheaper) {
-            Some(best) if best.unleased > 0 => Choice::Borrow(*best),
+            Some(best) if best.lease_deficit > 0 => Choice::Borrow(*best),
             Some(best) => Choice::Place(*best),
             None => {
                 let nearest = acceptable.min_by_key(|offer| offer.shortfall);
@@ -104,15 +104,16 @@ impl Placer<'_> {
         let extra = instead_of.uncached.saturating_sub(warm.uncached) as f64;
         self.config.policy == Policy::Prefix
             && instead_of.cost > CLEARLY * warm.cost
-            && self.now - self.waiter.job.arrived < extra * instead_of.harm
+            && self.now - self.waiter.job.arrived < extra * instead_of.stall_per_token
             && self.config.uses(Mechanism::WaitForWarm)
     }
 
     fn offer(&self, slot: usize, backend: &Backend, claimed: bool) -> Offer {
         let Self { config, now, waiter, .. } = *self;
         let (request, spec) = (&*waiter.job.request, &backend.spec);
-        let reserve = self.forecast.reserve(spec, backend.blur(request));
-        let (mut found, mut uncached, mut need, mut outlook) = (Match::default(), 0, 0, Outlook::default());
+        let reserve = self.forecast.reserve(spec, backend.progress_lag_tokens(request));
+        let (mut found, mut uncached, mut need, mut outlook) =
+            (PrefixMatch::default(), 0, 0, GrowthForecast::default());
         for (chain, tokens) in waiter.price.chains(request) {
             let one = backend.index.find(chain);
             let hit = if spec.memory == Some(0) { 0 } else { one.tokens };
@@ -136,45 +137,45 @@ impl Placer<'_> {
                 outlook,
             )
         });
-        let mut unleased = backend.lease.as_ref().zip(spec.budget).map_or(0, |(lease, budget)| {
+        let mut lease_deficit = backend.lease.as_ref().zip(spec.budget).map_or(0, |(lease, budget)| {
             // What another gateway has pinned is in its lease, and passes to this one only with the next exchange.
             let charge = backend.charge_with(need, outlook);
             // With the whole budget, nothing of another gateway's can be there.
             if charge.min(budget) <= lease.tokens {
                 0
             } else {
-                charge - backend.charge_with(0, Outlook::default()).min(charge - 1)
+                charge - backend.charge_with(0, GrowthForecast::default()).min(charge - 1)
             }
         });
         if self.is_cut_off {
-            shortfall = shortfall.max(std::mem::take(&mut unleased));
+            shortfall = shortfall.max(std::mem::take(&mut lease_deficit));
         }
         let sequences = backend.sequences.saturating_add(request.sequences());
         let has_slots = backend.max_sequences().is_none_or(|most| sequences <= most);
         let fits = shortfall == 0 && has_slots;
-        let willing = backend.health.allows(backend.sequences, now);
+        let health_allows = backend.health.allows(backend.sequences, now);
         let in_time = is_in_time(config, backend, waiter, uncached, now);
         // An idle backend takes one request whatever the estimate says; the engine has the last word.
         let open = !claimed
-            && willing
+            && health_allows
             && (backend.sequences == 0
                 || fits && in_time && is_ready(config, backend, waiter, now, self.queued_for));
         // Single slots come free in turn, but several at once have to be saved up like memory.
         let shortfall =
             if claimed { u64::MAX } else { shortfall.max((request.sequences() > 1 && !has_slots).into()) };
-        let harm = backend.speed.prefill((backend.sequences + 1).min(MOST_PATIENCE).into());
+        let stall_per_token = backend.speed.prefill((backend.sequences + 1).min(MOST_PATIENCE).into());
         Offer {
             slot,
             found,
             uncached,
             shortfall,
-            unleased,
+            lease_deficit,
             open,
             in_time,
-            willing,
+            health_allows,
             cost: 0.0,
             last_turn: backend.last_turn,
-            harm,
+            stall_per_token,
         }
     }
 

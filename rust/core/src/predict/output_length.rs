@@ -17,12 +17,12 @@ const PRIOR: f32 = 3.0;
 const MEMORY: f32 = 200.0;
 
 #[derive(Clone, Debug)]
-pub(crate) struct Lengths {
+pub(crate) struct OutputLengths {
     entered: [f32; RANGES],
     ended: [f32; RANGES],
 }
 
-impl Default for Lengths {
+impl Default for OutputLengths {
     fn default() -> Self {
         Self { entered: [0.0; RANGES], ended: [0.0; RANGES] }
     }
@@ -32,7 +32,7 @@ fn range_of(tokens: u32) -> usize {
     EDGES.partition_point(|&edge| edge <= tokens as f32).min(RANGES - 1)
 }
 
-impl Lengths {
+impl OutputLengths {
     /// An output has grown from `from` tokens to `to`, and `stopped` there of its own accord or not.
     pub fn observe(&mut self, from: u32, to: u32, stopped: bool) {
         let last = range_of(to);
@@ -72,14 +72,14 @@ mod tests {
 
     /// The chance of going on for 128 tokens more.
     fn goes_on(outputs: impl IntoIterator<Item = (u32, bool)>, so_far: u32, at_least: u32) -> f32 {
-        let mut lengths = Lengths::default();
+        let mut lengths = OutputLengths::default();
         outputs.into_iter().for_each(|(tokens, stopped)| lengths.observe(0, tokens, stopped));
         lengths.survival(so_far, at_least)[5]
     }
 
     #[test]
     fn without_evidence_nothing_is_expected_to_end() {
-        assert_eq!(Lengths::default().survival(10, 0), [1.0; 8]);
+        assert_eq!(OutputLengths::default().survival(10, 0), [1.0; 8]);
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! Learns how fast a backend is, and tracks the prefill that it has been given and not yet done.
 
 use crate::Time;
-use crate::math::kalman::Fit;
+use crate::math::kalman::KalmanFit;
 
 /// Seconds for each term of `Work`: start, standard deviation, floor. The start is a fast GPU's, so that an
 /// unknown backend is not held back.
@@ -34,7 +34,7 @@ impl Work {
 
 #[derive(Debug)]
 pub(crate) struct Speed {
-    fit: Fit<5>,
+    fit: KalmanFit<5>,
     pub samples: u64,
     /// The samples that spanned several steps. First tokens alone say more of queues than of speed.
     decodes: u64,
@@ -46,7 +46,14 @@ pub(crate) struct Speed {
 
 impl Default for Speed {
     fn default() -> Self {
-        Self { fit: Fit::new(PRIORS), samples: 0, decodes: 0, given: 0.0, done: 0.0, done_at: Time::START }
+        Self {
+            fit: KalmanFit::new(PRIORS),
+            samples: 0,
+            decodes: 0,
+            given: 0.0,
+            done: 0.0,
+            done_at: Time::START,
+        }
     }
 }
 

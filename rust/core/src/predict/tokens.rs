@@ -1,6 +1,6 @@
 //! Estimates tokens from what a prompt is made of, and learns each model's tokenizer from the engine.
 
-use crate::math::kalman::Fit;
+use crate::math::kalman::KalmanFit;
 use crate::request::{FEATURES, Feature, Prompt};
 
 /// Tokens for one of each `Feature`: start, standard deviation, floor. The text rows lie between fits
@@ -22,20 +22,20 @@ const PRIORS: [(f64, f64, f64); FEATURES] = [
 const MAX_MARGIN: f64 = 0.5;
 
 #[derive(Clone, Debug)]
-pub struct Estimator {
-    fit: Fit<FEATURES>,
+pub struct TokenEstimator {
+    fit: KalmanFit<FEATURES>,
     /// A running mean of the relative error.
     error: f64,
     samples: u64,
 }
 
-impl Default for Estimator {
+impl Default for TokenEstimator {
     fn default() -> Self {
-        Self { fit: Fit::new(PRIORS), error: 0.1, samples: 0 }
+        Self { fit: KalmanFit::new(PRIORS), error: 0.1, samples: 0 }
     }
 }
 
-impl Estimator {
+impl TokenEstimator {
     pub fn tokens(&self, prompt: &Prompt) -> f64 {
         self.fit.predict(&features(prompt))
     }
@@ -47,7 +47,7 @@ impl Estimator {
             return 0.0;
         }
         let x = features(prompt);
-        self.error.hypot(self.fit.doubt(&x) / self.fit.predict(&x).max(1.0)).min(MAX_MARGIN)
+        self.error.hypot(self.fit.std_dev(&x) / self.fit.predict(&x).max(1.0)).min(MAX_MARGIN)
     }
 
     /// The tokens up to the end of each piece, scaled to come to `total`. Every piece costs at least one,
@@ -108,7 +108,7 @@ mod tests {
 
     #[test]
     fn each_script_is_learned_without_disturbing_the_other() {
-        let mut estimator = Estimator::default();
+        let mut estimator = TokenEstimator::default();
         for size in [100, 300, 200] {
             estimator.observe(&prompt(&"plain words ".repeat(size)), 2 * size as u32);
         }
@@ -122,7 +122,7 @@ mod tests {
 
     #[test]
     fn a_count_that_cannot_be_of_this_text_teaches_nothing() {
-        let (mut estimator, text) = (Estimator::default(), prompt(&"word ".repeat(1000)));
+        let (mut estimator, text) = (TokenEstimator::default(), prompt(&"word ".repeat(1000)));
         let before = estimator.tokens(&text);
         estimator.observe(&text, 10);
         assert_eq!(estimator.tokens(&text), before);
@@ -130,7 +130,7 @@ mod tests {
 
     #[test]
     fn pieces_add_up_to_the_total() {
-        let ends = Estimator::default().spread(&prompt(&"word 12, 世界 ".repeat(999)), 7777);
+        let ends = TokenEstimator::default().spread(&prompt(&"word 12, 世界 ".repeat(999)), 7777);
         assert_eq!(ends.last(), Some(&7777));
         assert!(ends.is_sorted_by(|a, b| a < b));
     }

@@ -11,12 +11,12 @@ use crate::Time;
 
 /// A prompt as the index sees it: `ends[i]` is the tokens up to the end of the piece `hashes[i]`.
 #[derive(Clone, Copy)]
-pub struct Chain<'a> {
+pub struct PieceChain<'a> {
     pub hashes: &'a [u64],
     pub ends: &'a [u32],
 }
 
-impl Chain<'_> {
+impl PieceChain<'_> {
     fn tokens_before(&self, piece: usize) -> u64 {
         piece.checked_sub(1).map_or(0, |last| u64::from(self.ends[last]))
     }
@@ -24,7 +24,7 @@ impl Chain<'_> {
 
 /// How much of a prompt a backend holds, in tokens.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Match {
+pub struct PrefixMatch {
     /// Pinned or cached: this much needs no prefill.
     pub tokens: u64,
     /// Pinned: this much needs no memory either.
@@ -38,11 +38,11 @@ pub struct Match {
 /// A hold on a prompt's pieces. Splitting a node keeps its id on the lower half, so this stays valid.
 #[derive(Debug)]
 #[must_use = "pieces stay pinned until this goes back to `unpin`"]
-pub struct Pin(Option<usize>, Holder);
+pub struct Pin(Option<usize>, PinOwner);
 
 /// Whose request holds a pin. A piece counts against the lease of the most senior gateway that holds it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Holder {
+pub(crate) enum PinOwner {
     Own,
     Senior,
     Junior,
@@ -55,7 +55,7 @@ struct Node {
     tokens: u64,
     parent: Option<usize>,
     pins: u32,
-    /// Those of them by `Holder`.
+    /// Those of them by `PinOwner`.
     holders: [u32; 3],
     /// The engine is known to have computed it. Otherwise it goes with its last pin.
     computed: bool,
@@ -77,7 +77,7 @@ const CROWD: f64 = 4.0;
 const FILLER: u64 = 512;
 
 #[derive(Debug, Default)]
-pub struct Index {
+pub struct PrefixIndex {
     nodes: Slab<Node>,
     by_first_hash: HashMap<u64, usize>,
     /// Unpinned nodes by last use. A child always comes before its parent, so the oldest is a leaf.
@@ -90,7 +90,7 @@ pub struct Index {
     charged: u64,
 }
 
-impl Index {
+impl PrefixIndex {
     pub fn pinned(&self) -> u64 {
         self.pinned
     }
@@ -108,8 +108,8 @@ impl Index {
         self.nodes.len()
     }
 
-    pub fn find(&self, chain: Chain) -> Match {
-        let (mut found, mut at) = (Match::default(), 0);
+    pub fn find(&self, chain: PieceChain) -> PrefixMatch {
+        let (mut found, mut at) = (PrefixMatch::default(), 0);
         while let Some((id, shared)) = self.follow(&chain.hashes[at..]) {
             let node = &self.nodes[id];
             at += shared;
@@ -130,11 +130,11 @@ impl Index {
         found
     }
 
-    pub fn pin(&mut self, chain: Chain) -> Pin {
-        self.pin_for(Holder::Own, chain)
+    pub fn pin(&mut self, chain: PieceChain) -> Pin {
+        self.pin_for(PinOwner::Own, chain)
     }
 
-    pub(crate) fn pin_for(&mut self, holder: Holder, chain: Chain) -> Pin {
+    pub(crate) fn pin_for(&mut self, holder: PinOwner, chain: PieceChain) -> Pin {
         let (mut parent, mut at) = (None, 0);
         while at < chain.hashes.len() {
             let rest = &chain.hashes[at..];
@@ -158,7 +158,7 @@ impl Index {
                 self.pinned -= node.tokens;
             }
             // Another gateway's tokens are spread evenly over its pieces, which is rougher.
-            if holder == Holder::Own || node.tokens == 0 {
+            if holder == PinOwner::Own || node.tokens == 0 {
                 node.tokens = chain.tokens_before(at + len) - chain.tokens_before(at);
             }
             node.pins += 1;
@@ -189,7 +189,7 @@ impl Index {
     }
 
     /// Notes generated tokens that stay in the engine's cache and push prompts out of it.
-    pub fn add_filler(&mut self, tokens: u64, now: Time) {
+    pub fn add_output_tokens(&mut self, tokens: u64, now: Time) {
         match self.filler.map(|id| &mut self.nodes[id]).filter(|node| node.tokens < FILLER) {
             Some(node) => (node.tokens, self.cached) = (node.tokens + tokens, self.cached + tokens),
             None if tokens > 0 => {

@@ -21,13 +21,13 @@ pub(crate) struct Passed {
     pub lanes: usize,
 }
 
-pub(crate) struct Round {
+pub(crate) struct QueuePass {
     /// The next turn of each lane that has come up.
     ready: BinaryHeap<Reverse<(Turn, Passed)>>,
     begun: HashSet<LaneId>,
 }
 
-impl Round {
+impl QueuePass {
     pub fn new(queue: &Queue) -> Self {
         let ready = queue.first_of_each_pool().map(|turn| Reverse((turn, Passed::default()))).collect();
         Self { ready, begun: HashSet::default() }

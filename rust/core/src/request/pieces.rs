@@ -75,7 +75,7 @@ pub(super) fn mix(seed: u64, value: u64) -> u64 {
     xxh3_64_with_seed(&value.to_le_bytes(), seed)
 }
 
-pub(super) struct Cutter {
+pub(super) struct PromptBuilder {
     prompt: Prompt,
     /// The byte before the open piece, then the piece.
     buffer: [u8; PIECE_BYTES + 1],
@@ -84,7 +84,7 @@ pub(super) struct Cutter {
     messages: u32,
 }
 
-impl Cutter {
+impl PromptBuilder {
     pub fn new() -> Self {
         Self {
             prompt: Prompt::default(),

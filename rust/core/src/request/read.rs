@@ -6,7 +6,7 @@
 use jiter::{Jiter, JiterError, JiterErrorType, JsonErrorType, Peek};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::pieces::{Cutter, Feature, Prompt, mix};
+use super::pieces::{Feature, Prompt, PromptBuilder, mix};
 use super::{Request, Route};
 
 /// Far above any tool schema, and far below what the stack allows.
@@ -149,7 +149,7 @@ impl<'a> Reader<'a> {
         let mut request = Request { route, n: 1, ..Request::default() };
         let chat = matches!(route, Route::Chat | Route::Responses | Route::Messages);
         // Templates put these before the messages, whatever their order in the body.
-        let (mut system, mut tools) = (Cutter::new(), Cutter::new());
+        let (mut system, mut tools) = (PromptBuilder::new(), PromptBuilder::new());
         let (mut namespace, mut limits) = (0u64, Limits::default());
         self.object(|this, key, peek| {
             match key {
@@ -258,7 +258,7 @@ impl<'a> Reader<'a> {
         if peek != Peek::Array {
             return Ok(vec![self.prompt(peek)?]);
         }
-        let (mut prompts, mut ids) = (Vec::new(), Cutter::new());
+        let (mut prompts, mut ids) = (Vec::new(), PromptBuilder::new());
         self.array(|this, peek| {
             if peek.is_num() {
                 return this.token_id(peek, &mut ids);
@@ -273,7 +273,7 @@ impl<'a> Reader<'a> {
     }
 
     fn prompt(&mut self, peek: Peek) -> Result<Prompt> {
-        let (mut cutter, start) = (Cutter::new(), self.json.current_index());
+        let (mut cutter, start) = (PromptBuilder::new(), self.json.current_index());
         match peek {
             Peek::Array => self.array(|this, peek| this.token_id(peek, &mut cutter))?,
             _ => self.content(peek, &mut cutter)?,
@@ -282,13 +282,13 @@ impl<'a> Reader<'a> {
         Ok(Prompt { span: (peek == Peek::String).then_some(span), ..cutter.finish() })
     }
 
-    fn token_id(&mut self, peek: Peek, cutter: &mut Cutter) -> Result {
+    fn token_id(&mut self, peek: Peek, cutter: &mut PromptBuilder) -> Result {
         cutter.token_id(self.count(peek)?.unwrap_or(0));
         Ok(())
     }
 
     fn messages(&mut self, peek: Peek) -> Result<Prompt> {
-        let mut cutter = Cutter::new();
+        let mut cutter = PromptBuilder::new();
         match peek {
             Peek::Array => self.array(|this, peek| this.message(peek, &mut cutter))?,
             _ => self.message(peek, &mut cutter)?,
@@ -296,7 +296,7 @@ impl<'a> Reader<'a> {
         Ok(cutter.finish())
     }
 
-    fn message(&mut self, peek: Peek, cutter: &mut Cutter) -> Result {
+    fn message(&mut self, peek: Peek, cutter: &mut PromptBuilder) -> Result {
         let (start, mut role) = (cutter.position(), 0);
         match peek {
             Peek::Object => role = self.item(cutter)?,
@@ -307,7 +307,7 @@ impl<'a> Reader<'a> {
     }
 
     /// Text, or parts that hold text and media.
-    fn content(&mut self, peek: Peek, cutter: &mut Cutter) -> Result {
+    fn content(&mut self, peek: Peek, cutter: &mut PromptBuilder) -> Result {
         match peek {
             Peek::String => cutter.text(self.json.known_str()?.as_bytes()),
             Peek::Array => self.array(|this, peek| this.content(peek, cutter))?,
@@ -318,7 +318,7 @@ impl<'a> Reader<'a> {
     }
 
     /// A message or a content part, in any of the three chat APIs. Returns the hash of its role.
-    fn item(&mut self, cutter: &mut Cutter) -> Result<u64> {
+    fn item(&mut self, cutter: &mut PromptBuilder) -> Result<u64> {
         let mut role = 0;
         self.object(|this, key, peek| {
             match key {
@@ -340,7 +340,7 @@ impl<'a> Reader<'a> {
     }
 
     /// Adds a value as a template prints it, which is roughly as JSON, however the client spaced it.
-    fn spell(&mut self, peek: Peek, cutter: &mut Cutter) -> Result {
+    fn spell(&mut self, peek: Peek, cutter: &mut PromptBuilder) -> Result {
         match peek {
             Peek::Null => self.skip(peek)?,
             Peek::Array => self.array(|this, peek| this.spell(peek, cutter))?,

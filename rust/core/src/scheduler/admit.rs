@@ -5,13 +5,13 @@ use crate::Time;
 use crate::backend::state::{Checkpoint, Flight};
 use crate::config::{Admission, Policy};
 use crate::ids::TicketId;
-use crate::job::reservation::{End, Placement, PlacementReason, Progress, Reservation};
-use crate::memory::reserve::Forecast;
+use crate::job::reservation::{FlightEnd, Placement, PlacementReason, Reservation, StreamProgress};
+use crate::memory::reserve::OutputForecast;
 use crate::placement::gates::{pace, pace_of};
 use crate::placement::offer::Offer;
 use crate::queue::lanes::Waiter;
 use crate::request::Feature;
-use crate::siblings::Event;
+use crate::siblings::SiblingEvent;
 
 impl Scheduler {
     /// `self.offers` must still hold all the offers that `offer` was chosen from.
@@ -23,9 +23,13 @@ impl Scheduler {
         let Waiter { job, lane, .. } = &self.queue.waiters[&ticket];
         let (lane, backend) = (*lane, &self.fleet.backends[offer.slot]);
         let family_id = self.fleet.pools[&lane.pool].family;
-        let forecast =
-            Forecast::new(&self.config, lengths_for(&self.lengths, family_id, job.tenant), &job.request, 0);
-        let reserve = forecast.reserve(&backend.spec, backend.blur(&job.request));
+        let forecast = OutputForecast::new(
+            &self.config,
+            lengths_for(&self.lengths, family_id, job.tenant),
+            &job.request,
+            0,
+        );
+        let reserve = forecast.reserve(&backend.spec, backend.progress_lag_tokens(&job.request));
         let output = u64::from(reserve.expected()) * u64::from(job.request.sequences());
         // An output token takes a decode step, and holds the whole context in memory for it.
         self.queue.charge(lane, ((1 + offer.uncached + 2 * output) as f64 / job.share).ceil() as u64);
@@ -66,7 +70,7 @@ impl Scheduler {
             mark,
             output: 0.0,
             reported: 0,
-            progress: Progress::default(),
+            progress: StreamProgress::default(),
             abandoned: false,
             request: job.request.clone(),
         };
@@ -92,7 +96,7 @@ impl Scheduler {
         self.tell_others(|| {
             let prompts =
                 price.chains(&job.request).map(|(chain, tokens)| (chain.hashes.to_vec(), tokens as u32));
-            Event::Placed {
+            SiblingEvent::Placed {
                 backend: backend_key,
                 flight: turn,
                 prompts: prompts.collect(),
@@ -118,8 +122,8 @@ impl Scheduler {
             wants_count,
             flight,
             mailbox: self.mailbox.clone(),
-            end: End::Unserved,
-            progress: Progress::default(),
+            end: FlightEnd::Unserved,
+            progress: StreamProgress::default(),
         }
     }
 

@@ -6,11 +6,11 @@ use crate::backend::state::Backend;
 use crate::config::Mechanism;
 use crate::ids::TicketId;
 use crate::job::description::{Price, Refusal};
-use crate::memory::reserve::Forecast;
+use crate::memory::reserve::OutputForecast;
 use crate::placement::gates::is_ready;
 use crate::placement::offer::{Choice, Offer, Placer};
 use crate::queue::lanes::Waiter;
-use crate::queue::pass::Round;
+use crate::queue::pass::QueuePass;
 
 /// How many requests that cannot go are looked past in a lane, and in all, in one step.
 const LOOK_AHEAD: usize = 32;
@@ -28,7 +28,7 @@ impl Scheduler {
             backend.lease.as_mut().and_then(|lease| lease.want.take());
         }
         let look_ahead = if self.config.uses(Mechanism::LookAhead) { LOOK_AHEAD } else { 1 };
-        let (mut round, mut claimed, mut passed_in_all) = (Round::new(&self.queue), Vec::new(), 0);
+        let (mut round, mut claimed, mut passed_in_all) = (QueuePass::new(&self.queue), Vec::new(), 0);
 
         while let Some((turn, mut passed)) = round.pop() {
             let (ticket, pool) = (turn.ticket(), turn.lane.pool);
@@ -172,7 +172,7 @@ impl Scheduler {
         let eligible = usable.filter(move |(_, b)| home.map_or_else(|| large_enough(b), |key| b.key == key));
 
         let lengths = lengths_for(&self.lengths, pool.family, waiter.job.tenant);
-        let forecast = Forecast::new(&self.config, lengths, &waiter.job.request, 0);
+        let forecast = OutputForecast::new(&self.config, lengths, &waiter.job.request, 0);
         let is_cut_off = self.sharing.as_ref().is_some_and(|sharing| sharing.leased_until.is_none());
         let placer = Placer {
             config: &self.config,
@@ -202,7 +202,7 @@ impl Scheduler {
         // The other gateways have to make way too.
         if let Some(lease) = &mut self.fleet.backends[wanted].lease {
             let offer = self.offers.iter().find(|offer| offer.slot == wanted)?;
-            lease.lack(offer.unleased, waiter.rank);
+            lease.lack(offer.lease_deficit, waiter.rank);
         }
         None
     }

@@ -22,14 +22,14 @@ use crate::config::Config;
 use crate::fleet::members::Fleet;
 use crate::ids::{BackendId, ResponseId, SessionId, TenantId, TicketId};
 use crate::job::description::Refusal;
-use crate::job::reservation::{Mailbox, Note, Reservation};
-use crate::math::rate::Rate;
+use crate::job::reservation::{EventQueue, FlightEvent, Reservation};
+use crate::math::rate::RecentRate;
 use crate::memory::spec::BackendSpec;
 use crate::placement::offer::Offer;
-use crate::predict::output_length::Lengths;
+use crate::predict::output_length::OutputLengths;
 use crate::queue::lanes::Queue;
 use crate::request::Request;
-use crate::siblings::Event;
+use crate::siblings::SiblingEvent;
 
 /// While requests wait, gates that open with time alone are looked at this often.
 const TICK: f64 = 0.005;
@@ -47,17 +47,17 @@ pub struct Scheduler {
     pub(crate) config: Config,
     pub(crate) fleet: Fleet,
     pub(crate) queue: Queue,
-    mailbox: Arc<Mailbox>,
+    mailbox: Arc<EventQueue>,
     /// For each model, and for each model and tenant.
-    lengths: LruCache<(u64, Option<TenantId>), Lengths>,
+    lengths: LruCache<(u64, Option<TenantId>), OutputLengths>,
     /// The key of each session's backend.
     sessions: LruCache<SessionId, BackendId>,
     /// The key of the backend that stores each response, and the conversation's tokens.
     responses: LruCache<ResponseId, (BackendId, u32)>,
     /// Abandoned flights by the time at which their engine will have noticed.
-    lingering: BinaryHeap<Reverse<(Time, usize, usize)>>,
+    awaiting_abort: BinaryHeap<Reverse<(Time, usize, usize)>>,
     /// How fast the queue has been emptying.
-    released: Rate,
+    released: RecentRate,
     /// Under `Admission::Observe`, the requests that would have been queued, and refused.
     pub(crate) observed: (u64, u64),
     pub(crate) sharing: Option<sharing::Sharing>,
@@ -68,7 +68,7 @@ pub struct Scheduler {
     queued_since: Time,
     swept_at: Time,
     // Kept between steps to save allocations.
-    notes: Vec<Note>,
+    notes: Vec<FlightEvent>,
     offers: Vec<Offer>,
 }
 
@@ -79,12 +79,12 @@ impl Scheduler {
             config,
             fleet: Fleet::default(),
             queue: Queue::default(),
-            mailbox: Mailbox::new(wake),
+            mailbox: EventQueue::new(wake),
             lengths: LruCache::sparse(REMEMBERED_TENANTS),
             sessions: LruCache::sparse(REMEMBERED_IDS),
             responses: LruCache::sparse(REMEMBERED_IDS),
-            lingering: BinaryHeap::new(),
-            released: Rate::default(),
+            awaiting_abort: BinaryHeap::new(),
+            released: RecentRate::default(),
             observed: (0, 0),
             sharing: None,
             tickets: TicketId::MIN,
@@ -191,11 +191,11 @@ impl Scheduler {
     /// When to step again if nothing else happens first.
     pub fn next_step(&self) -> Option<Time> {
         let tick = (!self.queue.waiters.is_empty()).then_some(self.stepped_at + TICK);
-        let lingering = self.lingering.peek().map(|Reverse((at, ..))| *at);
-        tick.into_iter().chain(lingering).min()
+        let awaiting_abort = self.awaiting_abort.peek().map(|Reverse((at, ..))| *at);
+        tick.into_iter().chain(awaiting_abort).min()
     }
 
-    fn tell_others(&mut self, event: impl FnOnce() -> Event) {
+    fn tell_others(&mut self, event: impl FnOnce() -> SiblingEvent) {
         if let Some(sharing) = &mut self.sharing {
             sharing.tell(event());
         }
@@ -210,9 +210,9 @@ impl Scheduler {
 
 /// A tenant's own lengths once there are enough of them, and until then the model's.
 fn lengths_for(
-    all: &LruCache<(u64, Option<TenantId>), Lengths>,
+    all: &LruCache<(u64, Option<TenantId>), OutputLengths>,
     family: u64,
     tenant: TenantId,
-) -> Option<&Lengths> {
+) -> Option<&OutputLengths> {
     all.peek(&(family, Some(tenant))).filter(|own| own.has_evidence()).or_else(|| all.peek(&(family, None)))
 }

@@ -5,11 +5,11 @@ use std::cmp::Reverse;
 use super::{Scheduler, lengths_for};
 use crate::Time;
 use crate::backend::state::PRESUME_EVERY;
-use crate::job::reservation::{End, Fault, Note, Progress, Usage};
-use crate::memory::reserve::Forecast;
-use crate::predict::output_length::Lengths;
+use crate::job::reservation::{Fault, FlightEnd, FlightEvent, StreamProgress, Usage};
+use crate::memory::reserve::OutputForecast;
+use crate::predict::output_length::OutputLengths;
 use crate::predict::speed::Work;
-use crate::siblings::Event;
+use crate::siblings::SiblingEvent;
 
 /// Streams on one backend all see the same steps, so timing one in this many seconds is enough.
 const TIME_EVERY: f64 = 0.05;
@@ -24,26 +24,26 @@ impl Scheduler {
         self.mailbox.swap(&mut notes);
         for note in notes.drain(..) {
             match note {
-                Note::Left { ticket } => drop(self.queue.remove(ticket)),
-                Note::Stored { response, backend, tokens } => {
+                FlightEvent::Left { ticket } => drop(self.queue.remove(ticket)),
+                FlightEvent::Stored { response, backend, tokens } => {
                     self.responses.put(response, (backend, tokens));
-                    self.tell_others(|| Event::Stored { backend, response, tokens });
+                    self.tell_others(|| SiblingEvent::Stored { backend, response, tokens });
                 }
-                Note::Progress { backend, flight, at, progress } => {
+                FlightEvent::Progress { backend, flight, at, progress } => {
                     self.advance(backend, flight, at, progress)
                 }
-                Note::Ended { backend, flight, end, progress } => {
+                FlightEvent::Ended { backend, flight, end, progress } => {
                     self.end(now, backend, flight, end, progress)
                 }
             }
         }
         self.notes = notes;
 
-        while let Some(&Reverse((at, slot, id))) = self.lingering.peek()
+        while let Some(&Reverse((at, slot, id))) = self.awaiting_abort.peek()
             && at <= now
         {
-            self.lingering.pop();
-            self.let_go(now, slot, id, self.fleet.backends[slot].flights[id].output > 0.0);
+            self.awaiting_abort.pop();
+            self.release_flight(now, slot, id, self.fleet.backends[slot].flights[id].output > 0.0);
         }
     }
 
@@ -73,7 +73,7 @@ impl Scheduler {
         }
     }
 
-    fn advance(&mut self, slot: usize, id: usize, at: Time, progress: Progress) {
+    fn advance(&mut self, slot: usize, id: usize, at: Time, progress: StreamProgress) {
         let backend = &mut self.fleet.backends[slot];
         backend.health.succeeded(at);
         let flight = &backend.flights[id];
@@ -97,43 +97,45 @@ impl Scheduler {
         self.recharge(slot, id);
     }
 
-    fn end(&mut self, now: Time, slot: usize, id: usize, end: End, progress: Progress) {
+    fn end(&mut self, now: Time, slot: usize, id: usize, end: FlightEnd, progress: StreamProgress) {
         self.count_events(slot, id, progress);
-        self.judge(now, slot, id, end);
+        self.update_health(now, slot, id, end);
         let backend = &mut self.fleet.backends[slot];
         match end {
-            End::Unserved | End::Failed(Fault::Busy | Fault::Error) => self.let_go(now, slot, id, false),
-            End::Abandoned | End::Failed(Fault::Broken | Fault::Stalled) => {
+            FlightEnd::Unserved | FlightEnd::Failed(Fault::Busy | Fault::Error) => {
+                self.release_flight(now, slot, id, false)
+            }
+            FlightEnd::Abandoned | FlightEnd::Failed(Fault::Broken | Fault::Stalled) => {
                 let flight = &mut backend.flights[id];
                 let (streamed, silent) = backend.spec.abort_lag;
                 let lag = if flight.request.stream { streamed } else { silent };
                 flight.abandoned = true;
-                self.lingering.push(Reverse(((now + lag).truncated_to_microseconds(), slot, id)));
+                self.awaiting_abort.push(Reverse(((now + lag).truncated_to_microseconds(), slot, id)));
             }
-            End::Finished { at, usage } => {
+            FlightEnd::Finished { at, usage } => {
                 self.learn_from_reply(slot, id, at, usage);
-                self.let_go(now, slot, id, true);
+                self.release_flight(now, slot, id, true);
             }
         }
     }
 
-    fn let_go(&mut self, now: Time, slot: usize, id: usize, computed: bool) {
+    fn release_flight(&mut self, now: Time, slot: usize, id: usize, computed: bool) {
         let ended = self.fleet.backends[slot].release(id, computed, now);
         self.tell_others(|| ended);
     }
 
-    fn judge(&mut self, now: Time, slot: usize, id: usize, end: End) {
+    fn update_health(&mut self, now: Time, slot: usize, id: usize, end: FlightEnd) {
         let backend = &mut self.fleet.backends[slot];
         match end {
             _ if backend.flights[id].generation != backend.generation => {}
-            End::Finished { .. } => backend.health.succeeded(now),
-            End::Failed(Fault::Busy) => backend.health.busy(now),
-            End::Failed(fault) => {
+            FlightEnd::Finished { .. } => backend.health.succeeded(now),
+            FlightEnd::Failed(Fault::Busy) => backend.health.busy(now),
+            FlightEnd::Failed(fault) => {
                 if backend.health.failed() || fault == Fault::Stalled {
                     self.fleet.eject(slot, now);
                 }
             }
-            End::Unserved | End::Abandoned => {}
+            FlightEnd::Unserved | FlightEnd::Abandoned => {}
         }
     }
 
@@ -183,7 +185,7 @@ impl Scheduler {
         }
     }
 
-    fn count_events(&mut self, slot: usize, id: usize, progress: Progress) {
+    fn count_events(&mut self, slot: usize, id: usize, progress: StreamProgress) {
         let flight = &mut self.fleet.backends[slot].flights[id];
         if progress.events > 0 {
             let learned = self.fleet.families.get(&flight.family).and_then(|family| family.tokens_an_event);
@@ -201,7 +203,7 @@ impl Scheduler {
         if flight.request.min_tokens == 0 {
             for tenant in [None, Some(flight.tenant)] {
                 self.lengths
-                    .get_or_insert_mut((flight.family, tenant), Lengths::default)
+                    .get_or_insert_mut((flight.family, tenant), OutputLengths::default)
                     .observe(from, to, stopped);
             }
         }
@@ -213,8 +215,8 @@ impl Scheduler {
         let lengths = lengths_for(&self.lengths, flight.family, flight.tenant);
         let limit = backend.spec.max_tokens(&flight.request).unwrap_or(u32::MAX);
         let so_far = (flight.output as u32).min(limit);
-        let forecast = Forecast::new(&self.config, lengths, &flight.request, so_far);
-        let reserve = forecast.reserve(&backend.spec, backend.blur(&flight.request));
+        let forecast = OutputForecast::new(&self.config, lengths, &flight.request, so_far);
+        let reserve = forecast.reserve(&backend.spec, backend.progress_lag_tokens(&flight.request));
         backend.flights[id].output = backend.flights[id].output.min(limit.into());
         backend.recharge(id, &reserve);
     }

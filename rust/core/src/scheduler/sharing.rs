@@ -6,10 +6,12 @@ use super::Scheduler;
 use crate::backend::state::Backend;
 use crate::fleet::members::Fleet;
 use crate::placement::gates::pace;
-use crate::prefix::index::Holder;
+use crate::prefix::index::PinOwner;
 use crate::queue::lanes::{Queue, Waiter};
 use crate::siblings::lease::{LEASE_SECONDS, Lease, fair_lease};
-use crate::siblings::{Event, ExchangeReply, ExchangeRequest, Heard, Use, Uses, Want};
+use crate::siblings::{
+    ExchangeReply, ExchangeRequest, GatewayUsage, LeaseRequest, ReceivedEvent, SiblingEvent, UsageByBackend,
+};
 use crate::{Time, stable_hash};
 
 /// Seconds between exchanges: while a request lacks a lease, while any runs, and otherwise.
@@ -25,12 +27,12 @@ const PRESUMED_GATEWAYS: usize = 2;
 #[derive(Debug, Default)]
 pub(crate) struct Sharing {
     name: String,
-    others: BTreeMap<String, Uses>,
+    others: BTreeMap<String, UsageByBackend>,
     /// With this one, when the store last said.
     pub gateways: Option<usize>,
     /// Events stay until the store has answered. Hearing one twice costs little, and missing an end would
     /// leave its prompt pinned.
-    outbox: Vec<Event>,
+    outbox: Vec<SiblingEvent>,
     outbox_size: usize,
     /// The length and size of the outbox at the last `outgoing`.
     sent: (usize, usize),
@@ -39,15 +41,15 @@ pub(crate) struct Sharing {
     /// `None` while the store is out of reach.
     pub leased_until: Option<Time>,
     /// After an outage the others get this long to come back, before their shares are taken.
-    wary_until: Time,
+    rejoin_grace_until: Time,
     /// The store's clock less this one's, in milliseconds.
     offset: i64,
 }
 
 impl Sharing {
-    pub fn tell(&mut self, event: Event) {
+    pub fn tell(&mut self, event: SiblingEvent) {
         let size = match &event {
-            Event::Placed { prompts, .. } => prompts.iter().map(|(hashes, _)| 1 + hashes.len()).sum(),
+            SiblingEvent::Placed { prompts, .. } => prompts.iter().map(|(hashes, _)| 1 + hashes.len()).sum(),
             _ => 0,
         };
         if self.leased_until.is_some()
@@ -79,12 +81,12 @@ impl Scheduler {
         (sharing.asked_at, sharing.sent) = (now, (sharing.outbox.len(), sharing.outbox_size));
         sharing.times_asked += 1;
         let own = sharing.others.keys().take_while(|&other| *other < sharing.name).count();
-        let (mut asks, mut uses) = (BTreeMap::new(), Uses::new());
+        let (mut asks, mut uses) = (BTreeMap::new(), UsageByBackend::new());
         let (mut is_wanted, mut is_used) = (false, false);
         let first_in_line = first_in_line(&self.queue, &self.fleet);
         for (slot, backend) in &mut self.fleet.backends {
             let mut mine = backend.own_use();
-            let mut all: Vec<Use> = sharing
+            let mut all: Vec<GatewayUsage> = sharing
                 .others
                 .values()
                 .map(|uses| uses.get(&backend.key).copied().unwrap_or_default())
@@ -99,11 +101,12 @@ impl Scheduler {
                     lease.stamp.take_if(|(stamped, _)| *stamped != rank);
                     let stamp = lease.stamp.get_or_insert((rank, rank.whole_milliseconds() + sharing.offset));
                     let tokens = tokens.min(budget.saturating_sub(mine.charge));
-                    mine.want = Some(Want { tokens, class: first.lane.class as u8, since: stamp.1, budget });
+                    mine.want =
+                        Some(LeaseRequest { tokens, class: first.lane.class as u8, since: stamp.1, budget });
                 }
                 all.insert(own, mine);
                 lease.asked = if backend.retired { 0 } else { fair_lease(budget, &all, own) };
-                if sharing.leased_until.is_none() || now < sharing.wary_until {
+                if sharing.leased_until.is_none() || now < sharing.rejoin_grace_until {
                     lease.asked = lease.asked.min(sharing.even_share(budget));
                 }
                 if sharing.leased_until.is_some() {
@@ -115,7 +118,7 @@ impl Scheduler {
             }
             is_wanted |= all.iter().any(|other| other.want.is_some());
             is_used |= backend.sequences > 0;
-            if mine != Use::default() {
+            if mine != GatewayUsage::default() {
                 uses.insert(backend.key, mine);
             }
         }
@@ -137,9 +140,9 @@ impl Scheduler {
         sharing.outbox_size -= size;
         let was_away = sharing.leased_until.replace(sharing.asked_at + LEASE_SECONDS).is_none();
         if (was_away || incoming.is_new) && sharing.times_asked > 1 {
-            sharing.wary_until = now + LEASE_SECONDS;
+            sharing.rejoin_grace_until = now + LEASE_SECONDS;
         }
-        if now >= sharing.wary_until {
+        if now >= sharing.rejoin_grace_until {
             sharing.gateways = Some(incoming.others.len() + 1);
         }
         (sharing.others, sharing.offset) = (incoming.others, incoming.time - now.whole_milliseconds());
@@ -151,10 +154,10 @@ impl Scheduler {
         }
         for (gateway, events) in incoming.events.into_iter().filter(|(gateway, _)| *gateway != name) {
             // Of two gateways that hold a prefix, the one whose name comes first pays for it.
-            let holder = if gateway < name { Holder::Senior } else { Holder::Junior };
+            let holder = if gateway < name { PinOwner::Senior } else { PinOwner::Junior };
             // What happened while this gateway was away is history, not work for the backend to do now.
             for heard in events {
-                if let Heard::Known(event) = heard {
+                if let ReceivedEvent::Known(event) = heard {
                     self.mirror(now, stable_hash(gateway.as_bytes()), holder, event, !was_away);
                 }
             }
@@ -186,16 +189,16 @@ impl Scheduler {
         }
     }
 
-    fn mirror(&mut self, now: Time, gateway: u64, holder: Holder, event: Event, is_live: bool) {
-        let (Event::Placed { backend: key, .. }
-        | Event::Ended { backend: key, .. }
-        | Event::Stored { backend: key, .. }) = event;
+    fn mirror(&mut self, now: Time, gateway: u64, holder: PinOwner, event: SiblingEvent, is_live: bool) {
+        let (SiblingEvent::Placed { backend: key, .. }
+        | SiblingEvent::Ended { backend: key, .. }
+        | SiblingEvent::Stored { backend: key, .. }) = event;
         let Some((_, backend)) = self.fleet.backends.iter_mut().find(|(_, backend)| backend.key == key)
         else {
             return;
         };
         match event {
-            Event::Placed { flight, prompts, prefill, paced, session, .. } => {
+            SiblingEvent::Placed { flight, prompts, prefill, paced, session, .. } => {
                 backend.mirror.place(&mut backend.index, (gateway, flight), holder, &prompts, now);
                 if is_live {
                     pace(backend, now, paced);
@@ -205,11 +208,11 @@ impl Scheduler {
                     self.sessions.put(session, key);
                 }
             }
-            Event::Ended { flight, computed, output, .. } => {
-                backend.index.add_filler(output, now);
+            SiblingEvent::Ended { flight, computed, output, .. } => {
+                backend.index.add_output_tokens(output, now);
                 backend.mirror.end(&mut backend.index, (gateway, flight), computed, now);
             }
-            Event::Stored { response, tokens, .. } => _ = self.responses.put(response, (key, tokens)),
+            SiblingEvent::Stored { response, tokens, .. } => _ = self.responses.put(response, (key, tokens)),
         }
         backend.trim();
     }
@@ -231,7 +234,7 @@ impl Scheduler {
             {
                 backend.speed.adopt(speeds);
             }
-            let total = uses.fold(Use::default(), |sum, (_, other)| Use {
+            let total = uses.fold(GatewayUsage::default(), |sum, (_, other)| GatewayUsage {
                 private: sum.private + other.private,
                 growth: sum.growth + other.growth,
                 sequences: sum.sequences + other.sequences,

@@ -1,7 +1,7 @@
 //! How much of a backend's budget a gateway may use, and how much it should ask for.
 
 use crate::Time;
-use crate::siblings::{Use, Want};
+use crate::siblings::{GatewayUsage, LeaseRequest};
 
 /// How long the store keeps the leases of a gateway that it has not heard from.
 pub const LEASE_TTL_SECONDS: f64 = 3.0;
@@ -31,14 +31,14 @@ impl Lease {
 /// The lease that gateway `own` should have, by a rule that all of them follow. Free room goes first to
 /// the requests of the highest class that have waited longest, wherever they are, and what is left is split
 /// evenly.
-pub(crate) fn fair_lease(budget: u64, uses: &[Use], own: usize) -> u64 {
+pub(crate) fn fair_lease(budget: u64, uses: &[GatewayUsage], own: usize) -> u64 {
     let mut wants: Vec<_> = uses.iter().enumerate().filter_map(|(i, other)| Some((other.want?, i))).collect();
     wants.sort_unstable_by_key(|&(want, i)| (want.class, want.since, i));
     // The store grants the first of them nothing past its own idea of the budget.
     let budget = wants.first().map_or(budget, |(want, _)| want.budget.min(budget));
     let mut free = budget.saturating_sub(uses.iter().map(|other| other.charge).fold(0, u64::saturating_add));
     let mut given = 0;
-    for (Want { tokens, .. }, i) in wants {
+    for (LeaseRequest { tokens, .. }, i) in wants {
         if i == own {
             given = tokens.min(free);
         }
@@ -56,8 +56,12 @@ mod tests {
     use super::*;
 
     fn leases(uses: [(u64, Option<(u64, i64)>); 2]) -> [u64; 2] {
-        let want = |(tokens, since)| Want { tokens, class: 1, since, budget: 1000 };
-        let uses = uses.map(|(charge, wanted)| Use { charge, want: wanted.map(want), ..Use::default() });
+        let want = |(tokens, since)| LeaseRequest { tokens, class: 1, since, budget: 1000 };
+        let uses = uses.map(|(charge, wanted)| GatewayUsage {
+            charge,
+            want: wanted.map(want),
+            ..GatewayUsage::default()
+        });
         [0, 1].map(|own| fair_lease(1000, &uses, own))
     }
 

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use crate::Time;
-use crate::prefix::index::{Chain, Holder, Index, Pin};
-use crate::siblings::Use;
+use crate::prefix::index::{PieceChain, Pin, PinOwner, PrefixIndex};
+use crate::siblings::GatewayUsage;
 
 /// Far more than any engine runs. Past it, a request is only remembered as a prefix.
 const MOST_FLIGHTS: usize = 100_000;
@@ -15,22 +15,22 @@ pub(crate) struct Mirror {
     /// By gateway and flight.
     flights: BTreeMap<(u64, u64), Vec<Pin>>,
     /// Over all of them.
-    pub total: Use,
+    pub total: GatewayUsage,
 }
 
 impl Mirror {
     pub fn place(
         &mut self,
-        index: &mut Index,
+        index: &mut PrefixIndex,
         id: (u64, u64),
-        holder: Holder,
+        holder: PinOwner,
         prompts: &[(Vec<u64>, u32)],
         now: Time,
     ) {
         let pin = |(hashes, tokens): &(Vec<u64>, u32)| {
             let (pieces, tokens) = (hashes.len() as u64, u64::from(*tokens).max(hashes.len() as u64));
             let ends: Vec<u32> = (1..=pieces).map(|piece| (tokens * piece / pieces) as u32).collect();
-            index.pin_for(holder, Chain { hashes, ends: &ends })
+            index.pin_for(holder, PieceChain { hashes, ends: &ends })
         };
         let pins = prompts.iter().map(pin).collect();
         self.end(index, id, true, now);
@@ -40,12 +40,12 @@ impl Mirror {
         }
     }
 
-    pub fn end(&mut self, index: &mut Index, id: (u64, u64), computed: bool, now: Time) {
+    pub fn end(&mut self, index: &mut PrefixIndex, id: (u64, u64), computed: bool, now: Time) {
         self.flights.remove(&id).into_iter().flatten().for_each(|pin| index.unpin(pin, computed, now));
     }
 
     /// Ends the flights whose end was missed. `oldest` gives a gateway's oldest flight, if it has any here.
-    pub fn prune(&mut self, index: &mut Index, oldest: impl Fn(u64) -> Option<u64>, now: Time) {
+    pub fn prune(&mut self, index: &mut PrefixIndex, oldest: impl Fn(u64) -> Option<u64>, now: Time) {
         let mut from = 0;
         while let Some((&(gateway, flight), _)) = self.flights.range((from, 0)..).next() {
             if oldest(gateway).is_none_or(|oldest| flight < oldest) {

@@ -20,7 +20,7 @@ use crate::ids::{BackendId, ResponseId, SessionId};
 /// What one gateway has on one backend.
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize, PartialEq)]
 #[serde(default)]
-pub struct Use {
+pub struct GatewayUsage {
     /// What its lease has to cover.
     pub charge: u64,
     /// The memory of its requests beyond their prompts: now, and further at its peak.
@@ -32,12 +32,12 @@ pub struct Use {
     pub speeds: Option<[f64; 5]>,
     /// Its flights with a lower number than this have all ended.
     pub oldest: u64,
-    pub want: Option<Want>,
+    pub want: Option<LeaseRequest>,
 }
 
 /// The further lease that a gateway's waiting requests need.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize, PartialEq)]
-pub struct Want {
+pub struct LeaseRequest {
     pub tokens: u64,
     /// Wants are met by class, from 0 for the highest, and then by this time in the store's milliseconds.
     pub class: u8,
@@ -47,12 +47,12 @@ pub struct Want {
 }
 
 /// By the key of the backend. One that it does not use is left out.
-pub type Uses = BTreeMap<BackendId, Use>;
+pub type UsageByBackend = BTreeMap<BackendId, GatewayUsage>;
 
 /// Backends, sessions and responses are named by their keys, and prompts by their hashes: never by text.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Event {
+pub enum SiblingEvent {
     Placed {
         backend: BackendId,
         flight: u64,
@@ -80,8 +80,8 @@ pub enum Event {
 pub struct ExchangeRequest {
     /// For each backend: what it must keep, what it would like, and the whole budget.
     pub asks: BTreeMap<BackendId, (u64, u64, u64)>,
-    pub uses: Uses,
-    pub events: Vec<Event>,
+    pub uses: UsageByBackend,
+    pub events: Vec<SiblingEvent>,
     /// Seconds until the next exchange is due.
     pub interval: f64,
 }
@@ -95,14 +95,14 @@ pub struct ExchangeReply {
     pub is_new: bool,
     pub grants: BTreeMap<BackendId, u64>,
     /// The other gateways that are alive, by name.
-    pub others: BTreeMap<String, Uses>,
-    pub events: Vec<(String, Vec<Heard>)>,
+    pub others: BTreeMap<String, UsageByBackend>,
+    pub events: Vec<(String, Vec<ReceivedEvent>)>,
 }
 
 #[derive(Debug, Deserialize)]
 #[serde(untagged)]
-pub enum Heard {
-    Known(Event),
+pub enum ReceivedEvent {
+    Known(SiblingEvent),
     /// From a newer gateway. Failing on it would lose the whole answer, and the lease with it.
     Unknown(IgnoredAny),
 }
