@@ -1,4 +1,7 @@
-//! Cuts a prompt into pieces, each with a hash and a tally of what it is made of.
+//! Cuts a prompt into pieces of 128 bytes, each with a hash and counts of the kinds of character in it.
+//!
+//! The hashes stand in for the engine's block hashes in the prefix index, and the counts are what tokens are
+//! estimated from. Sibling gateways exchange the hashes, so how they are computed is part of the stored format.
 
 use std::ops::Range;
 
@@ -6,12 +9,13 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 /// About 32 tokens of English: near the engines' block sizes, and 512 hashes for a 64 kB prompt.
 const PIECE_BYTES: usize = 128;
-/// A message of two bytes would take a piece of twenty, so only this many end one. No real chat has more.
+/// Only this many messages end a piece of their own. A piece takes 20 bytes of memory, so without a limit a
+/// body of two-byte messages would grow tenfold. No real chat has more.
 const MAX_MESSAGES: u32 = 65_536;
-/// A UTF-8 continuation byte, which no tally counts.
+/// Fills the rest of a short piece. It is a UTF-8 continuation byte, which no feature counts.
 const PADDING: u8 = 0x80;
 
-/// What a token estimate is a weighted sum of.
+/// The things that are counted in a prompt. A token estimate is a weighted sum of these counts.
 #[derive(Clone, Copy)]
 pub enum Feature {
     LettersAndSpaces,
@@ -24,20 +28,28 @@ pub enum Feature {
     ThreeByteChars,
     FourByteChars,
     Messages,
-    /// Once a chat: the template's preamble and generation prompt.
+    /// Counted once for a chat, for the template's own opening and its generation prompt.
     Chats,
     Media,
     TokenIds,
 }
 
 pub const FEATURES: usize = Feature::TokenIds as usize + 1;
+/// The features from `LettersAndSpaces` to `FourByteChars`, which are counted from the bytes of text.
+const TEXT_FEATURES: usize = Feature::FourByteChars as usize + 1;
+const BYTES_PER_TOKEN_ID: usize = size_of::<u32>();
+
+/// How many of each [`Feature`] one piece has.
 pub type Counts = [u8; FEATURES];
 
-/// One prompt. `hashes[i]` names the whole prefix up to and including piece `i`, in every process.
+/// One prompt, as a list of pieces.
 #[derive(Clone, Debug, Default)]
 pub struct Prompt {
+    /// `hashes[i]` identifies the whole prefix up to and including piece `i`.
     pub hashes: Vec<u64>,
+    /// One entry for each piece.
     pub counts: Vec<Counts>,
+    /// The counts of all pieces together.
     pub totals: [u32; FEATURES],
     /// Where the prompt stands in the body, if it is one JSON string.
     pub span: Option<Range<usize>>,
@@ -48,16 +60,29 @@ impl Prompt {
         self.totals[feature as usize]
     }
 
-    /// Token ids need no estimate.
+    /// Whether the prompt is only token ids, whose number needs no estimate.
     pub fn is_exact(&self) -> bool {
         self.totals[..Feature::TokenIds as usize].iter().all(|&count| count == 0)
     }
 
-    /// Puts `head` before this prompt and chains the hashes from `seed`. Chaining comes last because
-    /// JSON keys have no order: the model or the tools may follow the messages.
-    pub(super) fn seal(&mut self, head: &Prompt, seed: u64) {
-        self.hashes.splice(0..0, head.hashes.iter().copied());
-        self.counts.splice(0..0, head.counts.iter().copied());
+    pub(super) fn followed_by(mut self, other: Self) -> Self {
+        self.hashes.extend(other.hashes);
+        self.counts.extend(other.counts);
+        self
+    }
+
+    pub(super) fn count_chat_template(&mut self) {
+        if let Some(first) = self.counts.first_mut() {
+            first[Feature::Chats as usize] = 1;
+            self.totals[Feature::Chats as usize] = 1;
+        }
+    }
+
+    /// Puts `preamble` before this prompt, chains the hashes from `seed`, and adds up the totals. Until then
+    /// each hash covers only its own piece, because the model or the tools may follow the messages in a body.
+    pub(super) fn seal(&mut self, preamble: &Prompt, seed: u64) {
+        self.hashes.splice(0..0, preamble.hashes.iter().copied());
+        self.counts.splice(0..0, preamble.counts.iter().copied());
         let mut chain = seed;
         for hash in &mut self.hashes {
             chain = mix(chain, *hash);
@@ -75,9 +100,10 @@ pub(super) fn mix(seed: u64, value: u64) -> u64 {
     xxh3_64_with_seed(&value.to_le_bytes(), seed)
 }
 
+/// Collects text, token ids and media, and cuts them into the pieces of a [`Prompt`].
 pub(super) struct PromptBuilder {
     prompt: Prompt,
-    /// The byte before the open piece, then the piece.
+    /// The last byte of the previous piece, which shows whether a word goes on; then the unfinished piece.
     buffer: [u8; PIECE_BYTES + 1],
     filled: usize,
     holds_ids: bool,
@@ -95,7 +121,7 @@ impl PromptBuilder {
         }
     }
 
-    pub fn text(&mut self, mut text: &[u8]) {
+    pub fn add_text(&mut self, mut text: &[u8]) {
         let pieces = (self.filled + text.len()).div_ceil(PIECE_BYTES);
         self.prompt.hashes.reserve(pieces);
         self.prompt.counts.reserve(pieces);
@@ -104,65 +130,66 @@ impl PromptBuilder {
             self.buffer[1 + self.filled..][..now.len()].copy_from_slice(now);
             self.filled += now.len();
             if self.filled == PIECE_BYTES {
-                self.cut();
+                self.end_piece();
             }
             text = rest;
         }
     }
 
-    pub fn token_id(&mut self, id: u32) {
+    pub fn add_token_id(&mut self, id: u32) {
         self.holds_ids = true;
-        self.text(&id.to_le_bytes());
+        self.add_text(&id.to_le_bytes());
     }
 
-    /// An image, sound or file: it has an identity and a price, but its bytes are not text.
-    pub fn media(&mut self, hash: u64) {
-        self.cut();
-        self.mark(Feature::Media, hash);
+    /// Adds an image, sound or file as one piece. Its bytes identify it, but say nothing of its tokens.
+    pub fn add_media(&mut self, hash: u64) {
+        self.end_piece();
+        self.add_piece_without_text(Feature::Media, hash);
     }
 
     /// The index of the next piece, for `end_message`.
-    pub fn position(&self) -> usize {
+    pub fn next_piece(&self) -> usize {
         self.prompt.hashes.len()
     }
 
-    /// Ends a piece with the message, so that a chat's next turn matches all of the earlier ones.
-    pub fn end_message(&mut self, start: usize, role: u64) {
+    /// Ends the current piece where the message ends, so that a chat's next turn matches all of the earlier
+    /// ones. The role is mixed into the hash of the message's first piece.
+    pub fn end_message(&mut self, first_piece: usize, role_hash: u64) {
         if self.messages == MAX_MESSAGES {
-            return self.text(&mix(role, 0).to_le_bytes());
+            return self.add_text(&mix(role_hash, 0).to_le_bytes());
         }
         self.messages += 1;
-        self.cut();
-        match self.prompt.counts[start..].last_mut() {
+        self.end_piece();
+        match self.prompt.counts[first_piece..].last_mut() {
             Some(counts) => counts[Feature::Messages as usize] = 1,
-            None => self.mark(Feature::Messages, 0),
+            None => self.add_piece_without_text(Feature::Messages, 0),
         }
-        self.prompt.hashes[start] = mix(role, self.prompt.hashes[start]);
+        self.prompt.hashes[first_piece] = mix(role_hash, self.prompt.hashes[first_piece]);
     }
 
     pub fn finish(mut self) -> Prompt {
-        self.cut();
+        self.end_piece();
         self.prompt
     }
 
-    fn mark(&mut self, feature: Feature, hash: u64) {
+    fn add_piece_without_text(&mut self, feature: Feature, hash: u64) {
         let mut counts = Counts::default();
         counts[feature as usize] = 1;
         self.prompt.hashes.push(hash);
         self.prompt.counts.push(counts);
     }
 
-    fn cut(&mut self) {
+    fn end_piece(&mut self) {
         if self.filled == 0 {
             return;
         }
         let hash = xxh3_64(&self.buffer[1..=self.filled]);
         let mut counts = Counts::default();
         if self.holds_ids {
-            counts[Feature::TokenIds as usize] = (self.filled / 4) as u8;
+            counts[Feature::TokenIds as usize] = (self.filled / BYTES_PER_TOKEN_ID) as u8;
         } else {
             self.buffer[1 + self.filled..].fill(PADDING);
-            counts[..8].copy_from_slice(&tally(&self.buffer));
+            counts[..TEXT_FEATURES].copy_from_slice(&count_text_features(&self.buffer));
         }
         self.prompt.hashes.push(hash);
         self.prompt.counts.push(counts);
@@ -171,10 +198,10 @@ impl PromptBuilder {
     }
 }
 
-/// The first eight features. A fixed length, byte-wide sums and no branches let the loop vectorise.
-fn tally(buffer: &[u8; PIECE_BYTES + 1]) -> [u8; 8] {
+/// The fixed length, byte-wide sums and lack of branches let the compiler vectorise this loop.
+fn count_text_features(buffer: &[u8; PIECE_BYTES + 1]) -> [u8; TEXT_FEATURES] {
     let is_letter = |byte: u8| (byte | 0x20).wrapping_sub(b'a') < 26;
-    let mut sums = [0u8; 8];
+    let mut sums = [0u8; TEXT_FEATURES];
     for i in 0..PIECE_BYTES {
         let (before, byte) = (buffer[i], buffer[i + 1]);
         let letter = is_letter(byte);

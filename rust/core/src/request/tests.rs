@@ -200,7 +200,7 @@ fn bad_bodies_name_their_cause() {
     }
 }
 
-/// Gateways share these hashes, so they must not depend on the process or the build.
+/// Sibling gateways exchange these hashes, so they must not depend on the process or the build.
 #[test]
 fn piece_hashes_are_fixed() {
     assert_eq!(hashes(Route::Completions, &json!({"model": "m", "prompt": "hello"})), [2352440804172973535]);

@@ -1,0 +1,115 @@
+//! Turns the JSON values that hold prompts (strings, token ids, chat messages, tools) into pieces.
+
+use jiter::Peek;
+
+use super::json::{JsonWalker, MAX_PROMPTS, ReadError, Result};
+use super::pieces::{Prompt, PromptBuilder};
+
+/// Reads a string, a list of strings, a list of token ids, or a list of such lists.
+pub(super) fn read_prompts(json: &mut JsonWalker, peek: Peek) -> Result<Vec<Prompt>> {
+    if peek != Peek::Array {
+        return Ok(vec![read_prompt(json, peek)?]);
+    }
+    let (mut prompts, mut token_ids) = (Vec::new(), PromptBuilder::new());
+    json.array(|json, peek| {
+        if peek.is_num() {
+            return add_token_id(json, peek, &mut token_ids);
+        }
+        if prompts.len() == MAX_PROMPTS {
+            return Err(ReadError::TooManyPrompts);
+        }
+        prompts.push(read_prompt(json, peek)?);
+        Ok(())
+    })?;
+    Ok(if prompts.is_empty() { vec![token_ids.finish()] } else { prompts })
+}
+
+fn read_prompt(json: &mut JsonWalker, peek: Peek) -> Result<Prompt> {
+    let (mut builder, start) = (PromptBuilder::new(), json.position());
+    match peek {
+        Peek::Array => json.array(|json, peek| add_token_id(json, peek, &mut builder))?,
+        _ => add_content(json, peek, &mut builder)?,
+    }
+    let span = (peek == Peek::String).then_some(start..json.position());
+    Ok(Prompt { span, ..builder.finish() })
+}
+
+fn add_token_id(json: &mut JsonWalker, peek: Peek, builder: &mut PromptBuilder) -> Result {
+    builder.add_token_id(json.count(peek)?.unwrap_or(0));
+    Ok(())
+}
+
+/// Reads a list of chat messages, or a single one, as one prompt.
+pub(super) fn read_messages(json: &mut JsonWalker, peek: Peek) -> Result<Prompt> {
+    let mut builder = PromptBuilder::new();
+    match peek {
+        Peek::Array => json.array(|json, peek| add_message(json, peek, &mut builder))?,
+        _ => add_message(json, peek, &mut builder)?,
+    }
+    Ok(builder.finish())
+}
+
+pub(super) fn add_message(json: &mut JsonWalker, peek: Peek, builder: &mut PromptBuilder) -> Result {
+    let (first_piece, mut role_hash) = (builder.next_piece(), 0);
+    match peek {
+        Peek::Object => role_hash = add_object(json, builder)?,
+        _ => add_content(json, peek, builder)?,
+    }
+    builder.end_message(first_piece, role_hash);
+    Ok(())
+}
+
+/// Adds text, or content parts that hold text and media.
+pub(super) fn add_content(json: &mut JsonWalker, peek: Peek, builder: &mut PromptBuilder) -> Result {
+    match peek {
+        Peek::String => builder.add_text(json.scalar(peek)?),
+        Peek::Array => json.array(|json, peek| add_content(json, peek, builder))?,
+        Peek::Object => _ = add_object(json, builder)?,
+        _ => json.skip(peek)?,
+    }
+    Ok(())
+}
+
+/// Adds a message or a content part, in any of the three chat APIs. Returns the hash of its role.
+fn add_object(json: &mut JsonWalker, builder: &mut PromptBuilder) -> Result<u64> {
+    let mut role_hash = 0;
+    json.object(|json, key, peek| {
+        match key {
+            _ if peek == Peek::Null => json.skip(peek)?,
+            b"role" => role_hash = json.hash(peek, 0)?,
+            b"content" | b"text" | b"output" => add_content(json, peek, builder)?,
+            b"image_url" | b"image" | b"image_embeds" | b"video_url" | b"audio_url" | b"input_audio"
+            | b"audio" | b"audio_embeds" | b"file" | b"file_data" | b"file_id" | b"source" => {
+                builder.add_media(json.hash(peek, 0)?);
+            }
+            // Chat templates never render these, and clients move `cache_control` from turn to turn.
+            b"type" | b"cache_control" | b"signature" | b"encrypted_content" | b"annotations" | b"id"
+            | b"status" | b"detail" => json.skip(peek)?,
+            _ => add_rendered_json(json, peek, builder)?,
+        }
+        Ok(())
+    })?;
+    Ok(role_hash)
+}
+
+/// Adds a value, such as a tool's schema, roughly as a chat template prints it: as JSON with fixed spacing,
+/// however the client spaced it.
+pub(super) fn add_rendered_json(json: &mut JsonWalker, peek: Peek, builder: &mut PromptBuilder) -> Result {
+    match peek {
+        Peek::Null => json.skip(peek)?,
+        Peek::Array => json.array(|json, peek| add_rendered_json(json, peek, builder))?,
+        Peek::Object => json.object(|json, key, peek| {
+            if key == b"cache_control" {
+                return json.skip(peek);
+            }
+            builder.add_text(key);
+            builder.add_text(b"\": ");
+            add_rendered_json(json, peek, builder)
+        })?,
+        _ => {
+            builder.add_text(json.scalar(peek)?);
+            builder.add_text(b"\", ");
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,65 @@
+//! What is kept of a request once its body has been read.
+
+use super::pieces::Prompt;
+
+/// The inference APIs. Each names its prompt and its output limit in its own way.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Route {
+    #[default]
+    Completions,
+    Chat,
+    Responses,
+    Messages,
+    Embeddings,
+    Rerank,
+    /// SGLang's `/generate`.
+    Generate,
+    /// A path that the operator added with `--route`. Any field that looks like a prompt is counted as one.
+    Other,
+}
+
+impl Route {
+    /// Whether the engine decodes output tokens for this route, rather than only running a prefill.
+    pub fn generates(self) -> bool {
+        !matches!(self, Self::Embeddings | Self::Rerank)
+    }
+
+    /// Whether the engine renders this route's prompt with a chat template.
+    pub(super) fn uses_chat_template(self) -> bool {
+        matches!(self, Self::Chat | Self::Responses | Self::Messages)
+    }
+}
+
+/// The facts about a request that decide its cost and its backend. It holds no text of the prompt.
+#[derive(Clone, Debug, Default)]
+pub struct Request {
+    pub route: Route,
+    pub model: Option<String>,
+    pub stream: bool,
+    /// The sequences generated from each prompt; at least 1.
+    pub n: u32,
+    /// The output limit of each sequence, under whichever name the route uses for it.
+    pub max_tokens: Option<u32>,
+    /// Output tokens that the client forces with `min_tokens`; `u32::MAX` with `ignore_eos`.
+    pub min_tokens: u32,
+    /// The engine is asked to keep only this many prompt tokens; `u32::MAX` means as many as fit.
+    pub truncate: Option<u32>,
+    /// The id of the stored response that this request continues.
+    pub previous_response: Option<String>,
+    /// Never empty: a request without a prompt has one empty prompt.
+    pub prompts: Vec<Prompt>,
+}
+
+impl Request {
+    /// The engine's sequence slots that this request takes. A batch of embeddings is done in a step or two
+    /// and occupies no slot afterwards, so it counts as one.
+    pub fn sequences(&self) -> u32 {
+        if self.route.generates() { self.n.saturating_mul(self.prompts.len() as u32) } else { 1 }
+    }
+
+    /// Whether the engine's `usage.prompt_tokens` will be the length of exactly the text that was read, so
+    /// that the token estimator can learn from it.
+    pub fn calibrates(&self) -> bool {
+        self.prompts.len() == 1 && self.truncate.is_none() && self.previous_response.is_none()
+    }
+}
