@@ -1,20 +1,24 @@
-//! What the operator chooses.
+//! The scheduler's settings, with their defaults.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use strum::{EnumCount, EnumString, IntoStaticStr, VariantArray, VariantNames};
 
+/// How a backend is chosen among those that can take a request.
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize, PartialEq, Eq, VariantNames)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum Policy {
+    /// The lowest cost, which weighs a cached prefix against load.
     #[default]
     Prefix,
     RoundRobin,
+    /// The fewest running sequences.
     LeastLoad,
 }
 
+/// Whether requests are held until they fit, and how much of their output is reserved for.
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize, PartialEq, Eq, VariantNames)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
@@ -24,19 +28,19 @@ pub enum Admission {
     Predictive,
     /// Reserve all the output that it may produce.
     Strict,
-    /// Count everything and hold nothing back.
+    /// Keep the ledger, but send every request at once.
     Off,
-    /// As `Off`, and count the requests that prediction would have held back.
+    /// As `Off`, and count the requests that `Predictive` would have held or refused.
     Observe,
 }
 
 impl Admission {
-    pub(crate) fn holds_back(self) -> bool {
+    pub(crate) fn holds_requests(self) -> bool {
         matches!(self, Self::Predictive | Self::Strict)
     }
 }
 
-/// Earlier classes are served first.
+/// A waiting request is served before all of a lower priority. In the order of this type, `High` is least.
 #[derive(
     Clone,
     Copy,
@@ -64,7 +68,8 @@ pub enum Priority {
     Low,
 }
 
-/// Seconds to the first token. A class's target outranks a model's, which outranks the default.
+/// Targets for the time to first token, in seconds. A priority's target overrides a model's, which overrides
+/// the default.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct TtftTargets {
@@ -78,42 +83,58 @@ impl TtftTargets {
         self.default.is_none() && self.models.is_empty() && self.classes.is_empty()
     }
 
-    pub(crate) fn get(&self, model: Option<&str>, class: Priority) -> Option<f64> {
-        self.classes.get(&class).or_else(|| self.models.get(model?)).copied().or(self.default)
+    pub(crate) fn get(&self, model: Option<&str>, priority: Priority) -> Option<f64> {
+        self.classes.get(&priority).or_else(|| self.models.get(model?)).copied().or(self.default)
     }
 }
 
-/// A part of the scheduler that a replay can switch off, to show what it earns.
+/// A part of the scheduler that a replay can switch off, to measure what it gains.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize, PartialEq, Eq, VariantNames)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum Mechanism {
+    /// Reserve for the output lengths that have been seen, not for `max_tokens`.
     LearnedLengths,
+    /// Prefer faster backends.
     LearnedSpeeds,
+    /// Give an engine only a few steps' worth of prefill ahead.
     BacklogGate,
+    /// Space out prefill, so that running streams keep the token-gap target.
     Pacing,
+    /// Under a TTFT target, serve short prefills before long ones.
     CheapFirst,
+    /// Let a request that fits pass one that does not.
     LookAhead,
+    /// Let a request that has waited long have a backend emptied for it.
     Claims,
+    /// Wait for a full backend that has the prefix, where that is cheaper than moving.
     WaitForWarm,
+    /// Copy a prefix that many requests use to more backends.
     SpreadPopular,
+    /// Prefer a backend that is running the request's LoRA adapter.
     AdapterAffinity,
+    /// Let tenants take turns.
     Fairness,
+    /// Correct the ledger with the engine's own metrics.
     EngineFeedback,
 }
 
+/// Everything that an operator sets about scheduling.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     pub policy: Policy,
     pub admission: Admission,
+    /// The most requests that may wait.
     pub queue_size: usize,
-    /// The bodies of all waiting requests together.
+    /// The most bytes that the bodies of all waiting requests may take together.
     pub queue_bytes: usize,
+    /// The most seconds that a request may wait.
     pub queue_timeout: f64,
     pub ttft_targets: TtftTargets,
-    /// The mean seconds between tokens that requests with a first-token target should keep.
+    /// The mean seconds between tokens that requests with a TTFT target should keep.
     pub token_gap_target: f64,
+    /// Only replays set this.
     pub without: Vec<Mechanism>,
 }
 

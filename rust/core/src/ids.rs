@@ -91,3 +91,84 @@ impl TicketId {
         Self(self.0 + 1)
     }
 }
+
+id! {
+    /// The number of a flight among all that this gateway has admitted, counting from 1.
+    #[derive(Default)]
+    pub FlightNumber
+}
+
+impl FlightNumber {
+    pub(crate) const MAX: Self = Self(u64::MAX);
+
+    pub(crate) fn next(self) -> Self {
+        Self(self.0 + 1)
+    }
+}
+
+id! {
+    /// A sibling gateway.
+    pub(crate) GatewayId
+}
+
+impl GatewayId {
+    pub fn named(name: &str) -> Self {
+        Self(stable_hash(name.as_bytes()))
+    }
+}
+
+id! {
+    /// A base model. Its aliases and LoRA adapters have the same tokenizer, and so the same id.
+    pub(crate) ModelId
+}
+
+impl ModelId {
+    pub fn named(base_model: &str) -> Self {
+        Self(stable_hash(base_model.as_bytes()))
+    }
+}
+
+id! {
+    /// A LoRA adapter.
+    pub(crate) AdapterId
+}
+
+impl AdapterId {
+    pub fn named(name: &str) -> Self {
+        Self(stable_hash(name.as_bytes()))
+    }
+}
+
+id! {
+    /// A pool: the backends that serve one model name.
+    pub(crate) PoolId
+}
+
+impl PoolId {
+    /// All backends, for requests that name no model.
+    pub const ALL: Self = Self(0);
+    /// The backends whose models are unknown, for names that no backend lists.
+    pub const UNLISTED: Self = Self(1);
+    /// No pool's id is lower.
+    pub const MIN: Self = Self(0);
+
+    pub fn named(model: &str) -> Self {
+        Self(stable_hash(model.as_bytes()))
+    }
+}
+
+/// A backend's position in the fleet's table: quicker than a [`BackendId`], but reused once the backend has
+/// gone. A backend stays in the table for as long as it has flights.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct BackendSlot(pub usize);
+
+/// A flight's position in its backend's table. It is reused once the flight has been released.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct FlightSlot(pub usize);
+
+/// Where a flight is found in the fleet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct FlightKey {
+    pub backend: BackendSlot,
+    pub flight: FlightSlot,
+}

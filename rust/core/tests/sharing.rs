@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 
 use common::{Rig, prompt, spec};
 use kvgate_core::{
-    BackendId, BackendSpec, Config, EngineLoad, Job, Priority, ResponseId, Route, SessionId, TenantId, Time,
-    TtftTargets, read_request,
+    BackendId, BackendSpec, Config, EngineLoad, Job, LeaseAsk, Priority, ResponseId, Route, SessionId,
+    TenantId, Time, TtftTargets, read_request,
 };
 use serde_json::{Value, json};
 
@@ -40,7 +40,7 @@ impl Pair {
         let (rig, store, name) = (&mut self.rigs[me], &mut self.store, me.to_string());
         let out = rig.scheduler.begin_exchange(rig.now).unwrap();
         let taken = |backend| store.leases.get(&(1 - me)).map_or(0, |leases| leases[backend]);
-        let grant = |(backend, &(keep, wish, budget)): (_, &(u64, u64, u64))| {
+        let grant = |(backend, &LeaseAsk { keep, wish, budget })| {
             (BackendId::clone(backend), keep.max(wish.min(budget.saturating_sub(taken(backend)))))
         };
         let grants: BTreeMap<BackendId, u64> = out.asks.iter().map(grant).collect();

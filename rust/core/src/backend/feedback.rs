@@ -1,137 +1,204 @@
-//! Corrects the ledger with what an engine says of itself. All of it lapses when reports stop.
+//! Corrects the ledger with what an engine reports of itself.
+//!
+//! The ledger knows only the requests that went through kvgate, and only by estimate. The engine's metrics
+//! show the rest: traffic that bypasses the gateway, preemptions, and a queue inside the engine. If the reports
+//! stop or freeze, the corrections to memory and to the queue lapse, and the ledger goes on alone.
 
 use serde::Deserialize;
 
-use crate::Time;
+use crate::time::Time;
 
-/// Seconds for which a report is believed.
-const FRESH_FOR: f64 = 3.5;
-/// How far one report moves the estimate of unexplained use.
+/// How long a report is believed.
+const FRESH_SECONDS: f64 = 3.5;
+/// How far one report moves an estimate. The engine's reading and the ledger's are moments apart, so only a
+/// lasting difference between them means anything.
 const GAIN: f64 = 0.4;
-/// The share of the budget that each report of preemptions withholds, and the most that they do together.
-const HEADROOM: (f64, f64) = (0.01, 0.05);
-/// The share of the budget that other traffic can take from this gateway; and the share when that traffic
-/// queues in the engine, and so would take whatever is left to it.
-const MOST_YIELDED: (f64, f64) = (0.8, 0.5);
-/// The most by which an upper bound on cost is believed too high.
-const MOST_DISCOUNT: f64 = 0.9;
 
-/// One scrape. What an engine does not report is `None`.
+/// Each report of new preemptions withholds this fraction of the budget, up to the maximum. Each report without
+/// any shrinks what is withheld by the decay.
+const HEADROOM_STEP_FRACTION: f64 = 0.01;
+const MAX_HEADROOM_FRACTION: f64 = 0.05;
+const HEADROOM_DECAY: f64 = 0.9;
+/// The most of the budget that is left to other traffic.
+const MAX_YIELDED_FRACTION: f64 = 0.8;
+/// The same while that traffic queues in the engine, and so would take whatever is left to it.
+const MAX_YIELDED_FRACTION_IF_CONTESTED: f64 = 0.5;
+
+/// The most by which an upper bound on a hybrid model's cost is believed to be too high.
+const MAX_DISCOUNT_FRACTION: f64 = 0.9;
+/// The discount is learned only while the ledger has this much of the budget in use.
+const MIN_USED_FRACTION_TO_DISCOUNT: f64 = 0.25;
+/// Requests that wait in an engine whose KV usage is below this are not waiting for memory.
+const KV_USAGE_WITH_ROOM: f64 = 0.8;
+
+/// One scrape of a backend's metrics. What an engine does not report is `None`.
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq)]
 #[serde(default, deny_unknown_fields)]
 pub struct EngineLoad {
+    /// Sequences, from any client.
     pub running: Option<u32>,
     pub waiting: Option<u32>,
-    /// The share of the KV pool that running requests hold, from 0 to 1.
+    /// The fraction of the KV cache that running requests use, from 0 to 1.
     pub kv_usage: Option<f64>,
+    /// A total since the engine started.
     pub preemptions: Option<u64>,
-    /// Shows that the report is alive when nothing else has changed.
+    /// A total too. It shows that the report is alive when nothing else has changed.
     pub generated_tokens: Option<u64>,
 }
 
-/// The ledger at the time of a scrape.
-pub(crate) struct Own {
+/// What the gateway believed of the backend at the time of a scrape. Memory is in KV tokens.
+pub(super) struct LedgerView {
     pub budget: f64,
     pub used: f64,
-    /// `used` is only an upper bound.
-    pub overpriced: bool,
+    pub used_is_upper_bound: bool,
     pub sequences: u32,
     /// The requests that are only waiting their turn for prefill.
-    pub prefilling: u32,
+    pub awaiting_prefill: u32,
 }
 
+/// What has been concluded from one engine's reports.
 #[derive(Debug, Default)]
 pub(crate) struct EngineFeedback {
-    pub last: EngineLoad,
-    pub reported_at: Option<Time>,
-    /// When a report last differed from the one before. A frozen exporter is as good as none.
+    last_load: EngineLoad,
+    reported_at: Option<Time>,
+    /// When a report last differed from the one before. A frozen exporter counts as no report.
     changed_at: Option<Time>,
-    unexplained: f64,
-    headroom: f64,
-    /// The share of what the ledger charges that the engine turns out not to need.
+
+    /// KV tokens that the engine has in use and the ledger does not explain.
+    unexplained_tokens: f64,
+    /// KV tokens withheld because of recent preemptions.
+    headroom_tokens: f64,
+    /// The fraction of the ledger's charges that the engine turns out not to need.
     discount: f64,
-    /// Requests of another router are waiting in the engine.
-    contested: bool,
-    /// While the engine's own queue grows, it gets a new request only for one that ends.
-    hold_at: Option<u32>,
-    slots: Option<u32>,
-    most_running: u32,
+
     /// At the last report, the requests that waited in the engine for something other than prefill.
-    held_back: u32,
+    blocked_requests: u32,
+    /// Another router's requests are waiting in the engine.
+    is_contested: bool,
+    /// Set while this gateway's requests queue in the engine: the sequences to keep it at.
+    sequence_cap: Option<u32>,
+
+    /// The engine's limit on running sequences, if it has given that away.
+    inferred_max_running: Option<u32>,
+    highest_running: u32,
 }
 
 impl EngineFeedback {
-    pub fn observe(&mut self, now: Time, load: EngineLoad, own: &Own) {
-        let before = std::mem::replace(&mut self.last, load);
+    pub fn seconds_since_report(&self, now: Time) -> Option<f64> {
+        self.reported_at.map(|at| now - at)
+    }
+
+    /// How much of `budget` the ledger may fill, given unexplained use and recent preemptions. With a discount
+    /// this can be more than the budget.
+    pub fn usable_budget(&self, now: Time, budget: u64) -> u64 {
+        if !self.is_fresh(now) {
+            return budget;
+        }
+        let max_yielded =
+            if self.is_contested { MAX_YIELDED_FRACTION_IF_CONTESTED } else { MAX_YIELDED_FRACTION };
+        let withheld =
+            (self.unexplained_tokens.max(0.0) + self.headroom_tokens).min(max_yielded * budget as f64);
+        ((budget as f64 - withheld) / (1.0 - self.discount)).round() as u64
+    }
+
+    /// The inferred limit on sequences, and a few more. Those few keep the engine's slots full, and expose a
+    /// wrong inference.
+    pub fn inferred_max_sequences(&self) -> Option<u32> {
+        self.inferred_max_running.map(|limit| limit + tolerated_waiting(limit))
+    }
+
+    /// Whether the engine has a queue of this gateway's requests, which `sequences` in flight would not shorten.
+    pub fn is_queueing_at(&self, now: Time, sequences: u32) -> bool {
+        self.is_fresh(now) && self.sequence_cap.is_some_and(|cap| sequences >= cap)
+    }
+
+    /// Whether `load` shows that the engine has generated something since the last report.
+    pub(super) fn shows_progress(&self, load: EngineLoad) -> bool {
+        has_risen(self.last_load.generated_tokens, load.generated_tokens)
+            || has_risen(self.last_load.kv_usage, load.kv_usage)
+    }
+
+    pub(super) fn observe(&mut self, now: Time, load: EngineLoad, ledger: &LedgerView) {
+        let before = std::mem::replace(&mut self.last_load, load);
         self.reported_at = Some(now);
         if load == before {
             return;
         }
         if !self.is_fresh(now) {
-            (self.unexplained, self.headroom) = (0.0, 0.0);
+            (self.unexplained_tokens, self.headroom_tokens) = (0.0, 0.0);
         }
         self.changed_at = Some(now);
+        self.compare_memory(load, ledger);
+        self.adjust_headroom(has_risen(before.preemptions, load.preemptions), ledger.budget);
 
-        // The two readings are moments apart, so only a lasting difference means anything.
-        let engine = load.kv_usage.map(|usage| usage * own.budget);
-        let has_them = load.running.is_some_and(|running| running >= own.sequences - own.sequences / 8);
-        if let Some(engine) = engine.filter(|_| own.overpriced && has_them && own.used > own.budget / 4.0) {
-            // Quick to charge more, and slow to charge less.
-            let seen = (1.0 - engine / own.used).clamp(0.0, MOST_DISCOUNT);
-            self.discount = seen.min(self.discount + GAIN * (seen - self.discount));
-        }
-        let gap = engine.map_or(0.0, |engine| engine - (own.used * (1.0 - self.discount)).min(own.budget));
-        self.unexplained += GAIN * (gap - self.unexplained);
-        let preempted = load.preemptions.zip(before.preemptions).is_some_and(|(now, before)| now > before);
-        self.headroom = if preempted {
-            (self.headroom + HEADROOM.0 * own.budget).min(HEADROOM.1 * own.budget)
-        } else {
-            self.headroom * 0.9
-        };
-
-        let (running, waiting) =
-            (load.running.unwrap_or(0), load.waiting.unwrap_or(0).saturating_sub(own.prefilling));
-        let lasting = waiting.min(std::mem::replace(&mut self.held_back, waiting));
-        let foreign = running.saturating_add(load.waiting.unwrap_or(0)).saturating_sub(own.sequences);
-        self.contested = lasting > 0 && foreign > allowance(running);
-        // Holding back would not shorten another router's queue, only give it this gateway's place.
-        let queueing = lasting > allowance(running) && !self.contested;
-        self.hold_at = queueing.then(|| own.sequences.saturating_sub(waiting - allowance(running)));
-        // vLLM hides its sequence limit. Requests that wait beside free memory, while the number running
-        // stands at its highest ever, give it away.
-        let stuck = running >= self.most_running && Some(running) == before.running && running > 0;
-        self.most_running = self.most_running.max(running);
-        if stuck && lasting > 0 && load.kv_usage.is_some_and(|u| u < 0.8) {
-            self.slots = Some(running);
-        }
-        self.slots = self.slots.filter(|&slots| running <= slots);
+        let blocked = load.waiting.unwrap_or(0).saturating_sub(ledger.awaiting_prefill);
+        let blocked_in_both_reports = blocked.min(std::mem::replace(&mut self.blocked_requests, blocked));
+        self.judge_engine_queue(load, blocked_in_both_reports, ledger);
+        self.infer_max_running(before, load, blocked_in_both_reports);
     }
 
     fn is_fresh(&self, now: Time) -> bool {
-        self.changed_at.is_some_and(|at| now - at < FRESH_FOR)
+        self.changed_at.is_some_and(|at| now - at < FRESH_SECONDS)
     }
 
-    /// What the ledger may hold of `budget`, given use that it does not explain and recent preemptions.
-    pub fn room(&self, now: Time, budget: u64) -> u64 {
-        if !self.is_fresh(now) {
-            return budget;
+    fn compare_memory(&mut self, load: EngineLoad, ledger: &LedgerView) {
+        let engine_used = load.kv_usage.map(|usage| usage * ledger.budget);
+        // Requests that the engine has not started yet would make the ledger look too high.
+        let runs_nearly_all =
+            load.running.is_some_and(|running| running >= ledger.sequences - ledger.sequences / 8);
+        if let Some(engine_used) = engine_used
+            && ledger.used_is_upper_bound
+            && runs_nearly_all
+            && ledger.used > MIN_USED_FRACTION_TO_DISCOUNT * ledger.budget
+        {
+            // The discount falls at once, and rises only gradually.
+            let seen = (1.0 - engine_used / ledger.used).clamp(0.0, MAX_DISCOUNT_FRACTION);
+            self.discount = seen.min(self.discount + GAIN * (seen - self.discount));
         }
-        let most = if self.contested { MOST_YIELDED.1 } else { MOST_YIELDED.0 } * budget as f64;
-        let withheld = (self.unexplained.max(0.0) + self.headroom).min(most);
-        ((budget as f64 - withheld) / (1.0 - self.discount)).round() as u64
+        let explained = (ledger.used * (1.0 - self.discount)).min(ledger.budget);
+        let unexplained = engine_used.map_or(0.0, |engine_used| engine_used - explained);
+        self.unexplained_tokens += GAIN * (unexplained - self.unexplained_tokens);
     }
 
-    /// The inferred limit, and a few more: they keep the slots full, and expose a wrong inference.
-    pub fn inferred_sequences(&self) -> Option<u32> {
-        self.slots.map(|slots| slots + allowance(slots))
+    fn adjust_headroom(&mut self, has_preempted: bool, budget: f64) {
+        self.headroom_tokens = if has_preempted {
+            (self.headroom_tokens + HEADROOM_STEP_FRACTION * budget).min(MAX_HEADROOM_FRACTION * budget)
+        } else {
+            self.headroom_tokens * HEADROOM_DECAY
+        };
     }
 
-    pub fn hold_at(&self, now: Time) -> Option<u32> {
-        self.hold_at.filter(|_| self.is_fresh(now))
+    fn judge_engine_queue(&mut self, load: EngineLoad, blocked_in_both_reports: u32, ledger: &LedgerView) {
+        let running = load.running.unwrap_or(0);
+        let tolerated = tolerated_waiting(running);
+        let foreign = running.saturating_add(load.waiting.unwrap_or(0)).saturating_sub(ledger.sequences);
+        self.is_contested = blocked_in_both_reports > 0 && foreign > tolerated;
+        // Holding requests would not shorten another router's queue, only give it this gateway's place.
+        let is_own_queue = blocked_in_both_reports > tolerated && !self.is_contested;
+        self.sequence_cap =
+            is_own_queue.then(|| ledger.sequences.saturating_sub(self.blocked_requests - tolerated));
+    }
+
+    /// vLLM does not publish `max_num_seqs`. It gives the limit away when requests wait beside free memory
+    /// while the number running stays at its highest ever.
+    fn infer_max_running(&mut self, before: EngineLoad, load: EngineLoad, blocked_in_both_reports: u32) {
+        let running = load.running.unwrap_or(0);
+        let stays_at_highest =
+            running > 0 && running >= self.highest_running && before.running == Some(running);
+        self.highest_running = self.highest_running.max(running);
+        let has_free_memory = load.kv_usage.is_some_and(|usage| usage < KV_USAGE_WITH_ROOM);
+        if stays_at_highest && has_free_memory && blocked_in_both_reports > 0 {
+            self.inferred_max_running = Some(running);
+        }
+        self.inferred_max_running.take_if(|limit| running > *limit);
     }
 }
 
-/// The requests that may wait inside an engine without that being a queue.
-fn allowance(running: u32) -> u32 {
+/// How many requests may wait inside an engine that has `running`, without that counting as a queue.
+fn tolerated_waiting(running: u32) -> u32 {
     2 + running / 8
+}
+
+fn has_risen<T: PartialOrd>(before: Option<T>, now: Option<T>) -> bool {
+    before.zip(now).is_some_and(|(before, now)| now > before)
 }

@@ -1,332 +1,438 @@
-//! One backend's ledger: its index, and the charge of each request in flight.
-
-use std::sync::Arc;
+//! One backend: its flights, and the parts that each event has to reach together.
 
 use foldhash::HashMap;
 use slab::Slab;
 
-use crate::Time;
-use crate::backend::feedback::{EngineFeedback, EngineLoad, Own};
-use crate::backend::health::Health;
-use crate::ids::{BackendId, TenantId};
-use crate::job::description::Price;
-use crate::job::reservation::StreamProgress;
-use crate::math::rate::RecentRate;
-use crate::memory::growth::GrowthForecast;
-use crate::memory::reserve::OutputReserve;
-use crate::memory::spec::BackendSpec;
-use crate::predict::speed::{Speed, Work};
-use crate::prefix::index::{Pin, PrefixIndex};
+use super::feedback::{EngineFeedback, EngineLoad, LedgerView};
+use super::flight::{Checkpoint, Flight, NewFlight};
+use super::health::Health;
+use super::ledger::Ledger;
+use super::pacer::Pacer;
+use super::prefill_queue::PrefillQueue;
+use crate::config::Config;
+use crate::ids::{AdapterId, BackendId, FlightNumber, FlightSlot};
+use crate::job::{Price, Usage};
+use crate::memory::{BackendSpec, OutputForecast, OutputReserve};
+use crate::predict::{OutputLengths, SpeedModel, Work};
 use crate::request::Request;
-use crate::siblings::lease::Lease;
-use crate::siblings::mirror::Mirror;
-use crate::siblings::{GatewayUsage, SiblingEvent};
+use crate::siblings::{Announcement, GatewayUsage, Lease, SiblingEvent, SiblingFlight, StoreLink};
+use crate::time::Time;
 
-/// Seconds between two looks at the requests that show no progress.
-pub(crate) const PRESUME_EVERY: f64 = 0.1;
+/// How often the output of replies that are not streamed is brought up to date.
+const PRESUME_INTERVAL_SECONDS: f64 = 0.1;
+/// All streams on a backend see the same decode steps, so timing one of them this often is enough.
+const TIMING_INTERVAL_SECONDS: f64 = 0.05;
+/// If an expected hit of this length comes back as no hit at all, rounding to blocks is not the reason.
+const SURE_HIT_TOKENS: u64 = 512;
+/// A cached prefix is forgotten after this long unused, in case the engine's cache was reset unnoticed.
+const PREFIX_LIFETIME_SECONDS: f64 = 3600.0;
 
-pub(crate) struct Held {
-    pin: Pin,
-    tokens: u64,
-    shared: u64,
-}
-
-/// What a flight adds to its backend's totals.
+/// Everything that this gateway has sent to one backend, for the metrics and for taking turns.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Charge {
-    /// Beyond the index, at this moment.
-    used: u64,
-    outlook: GrowthForecast,
-    /// Prompt and output so far, over all its sequences. A decode step reads all of it.
-    context: u64,
-}
-
-/// A request that has been given to a backend.
-pub(crate) struct Flight {
-    pub request: Arc<Request>,
-    pub family: u64,
-    pub tenant: TenantId,
-    /// Its number among all admissions.
-    pub turn: u64,
-    /// The key of its LoRA adapter.
-    pub adapter: Option<u64>,
-    pub held: Vec<Held>,
-    pub charge: Charge,
-    /// The backend's generation when it began.
-    pub generation: u64,
-    /// The prompt tokens that were expected to be in the cache, and when they had last been used.
-    pub expected_hit: Option<(u64, Time)>,
-    /// The value of `Speed::done` at which its prefill is through.
-    pub mark: f64,
-    /// Output so far in each sequence, seen or presumed; and how much of it `OutputLengths` has been told.
-    pub output: f64,
-    pub reported: u32,
-    pub progress: StreamProgress,
-    pub since: Checkpoint,
-    /// Set once its reservation has been dropped, while the engine has yet to notice.
-    pub abandoned: bool,
-}
-
-/// Where a backend stood when a flight was last heard of.
-#[derive(Clone, Copy)]
-pub(crate) struct Checkpoint {
-    pub at: Time,
-    pub prefill_done: f64,
-    pub joins: f64,
-    pub context: f64,
-}
-
-pub(crate) struct Backend {
-    pub spec: BackendSpec,
-    pub key: BackendId,
-    pub health: Health,
-    /// No longer configured; it goes with its last flight.
-    pub retired: bool,
-    pub generation: u64,
-    pub index: PrefixIndex,
-    pub flights: Slab<Flight>,
-    /// Those of other gateways too.
-    pub sequences: u32,
-    /// `None` unless the budget is shared.
-    pub lease: Option<Lease>,
-    pub mirror: Mirror,
-    /// The flights of each LoRA adapter.
-    pub adapters: HashMap<u64, u32>,
-    totals: Charge,
-    pub speed: Speed,
-    pub feedback: EngineFeedback,
-    /// Prefill is spaced out until this time, to leave running streams their share of the engine.
-    pub paced_until: Time,
-    pub presumed_at: Time,
-    pub timed_at: Time,
-    /// The times that it has been given requests, one or several together, and the last of them.
-    pub joins: f64,
-    pub joined_at: Time,
-    /// The number of the last request that it was given.
-    pub last_turn: u64,
+pub(crate) struct SentTotals {
+    pub last_flight: FlightNumber,
+    /// By estimate.
     pub prompt_tokens: u64,
     pub matched_tokens: u64,
-    /// Seconds of prefill handed over.
-    pub prefill_load: RecentRate,
 }
 
+/// A replica, or one data-parallel rank of it: one KV cache that jobs are placed on.
+pub(crate) struct Backend {
+    id: BackendId,
+    health: Health,
+    ledger: Ledger,
+    speed: SpeedModel,
+    prefill: PrefillQueue,
+    pacer: Pacer,
+    feedback: EngineFeedback,
+    /// `None` unless the budget is shared with sibling gateways.
+    lease: Option<Lease>,
+
+    flights: Slab<Flight>,
+    flights_by_adapter: HashMap<AdapterId, u32>,
+    sent: SentTotals,
+    restarts: u64,
+    output_presumed_at: Time,
+    stream_timed_at: Time,
+}
+
+/// The parts, and what follows from several of them together.
 impl Backend {
     pub fn new(spec: BackendSpec) -> Self {
         Self {
-            key: BackendId::named(&spec.name),
-            spec,
+            id: BackendId::named(&spec.name),
             health: Health::default(),
-            retired: false,
-            generation: 0,
-            index: PrefixIndex::default(),
-            flights: Slab::new(),
-            sequences: 0,
-            lease: None,
-            mirror: Mirror::default(),
-
-            adapters: HashMap::default(),
-            totals: Charge::default(),
-            speed: Speed::default(),
+            ledger: Ledger::new(spec),
+            speed: SpeedModel::default(),
+            prefill: PrefillQueue::default(),
+            pacer: Pacer::default(),
             feedback: EngineFeedback::default(),
-            paced_until: Time::START,
-            presumed_at: Time::START,
-            timed_at: Time::START,
-            joins: 0.0,
-            joined_at: Time::START - 1.0,
-            last_turn: 0,
-            prompt_tokens: 0,
-            matched_tokens: 0,
-            prefill_load: RecentRate::default(),
+            lease: None,
+            flights: Slab::new(),
+            flights_by_adapter: HashMap::default(),
+            sent: SentTotals::default(),
+            restarts: 0,
+            output_presumed_at: Time::START,
+            stream_timed_at: Time::START,
         }
     }
 
-    /// The charge for newly pinning prompt tokens.
-    pub fn pinning(&self, tokens: u64) -> u64 {
-        if self.spec.shares_prefixes { self.spec.cost.linear * tokens } else { 0 }
+    pub fn id(&self) -> BackendId {
+        self.id
     }
 
-    /// Pinned prompts, output so far and output reserves.
-    pub fn reserved(&self) -> u64 {
-        self.used() + self.totals.outlook.peak() + self.mirror.total.growth
+    pub fn spec(&self) -> &BackendSpec {
+        self.ledger.spec()
     }
 
-    /// How much of `budget` is lacking for one more request, which needs `need` at once.
-    pub fn shortfall(&self, budget: u64, need: u64, mut outlook: GrowthForecast) -> u64 {
-        let now = self.used() + self.mirror.total.growth + need;
-        if now + outlook.most() + self.totals.outlook.most() <= budget {
-            return 0;
-        }
-        outlook += &self.totals.outlook;
-        (now + outlook.peak()).saturating_sub(budget)
+    pub fn health(&self) -> &Health {
+        &self.health
     }
 
-    /// This gateway's part of `reserved`, with one more request that needs `need` at once.
-    pub fn charge_with(&self, need: u64, mut outlook: GrowthForecast) -> u64 {
-        outlook += &self.totals.outlook;
-        self.pinning(self.index.charged()) + self.totals.used + need + outlook.peak()
+    pub fn health_mut(&mut self) -> &mut Health {
+        &mut self.health
     }
 
-    pub fn own_use(&self) -> GatewayUsage {
-        GatewayUsage {
-            charge: self.charge_with(0, GrowthForecast::default()),
-            private: self.totals.used,
-            growth: self.totals.outlook.peak(),
-            sequences: self.sequences - self.mirror.total.sequences,
-            context: self.totals.context,
-            oldest: self.flights.iter().map(|(_, flight)| flight.turn).min().unwrap_or(0),
-            speeds: self.speed.learned().filter(|_| !self.flights.is_empty()),
-            want: None,
-        }
+    pub fn ledger(&self) -> &Ledger {
+        &self.ledger
     }
 
-    pub fn set_others(&mut self, total: GatewayUsage) {
-        self.sequences = self.sequences - self.mirror.total.sequences + total.sequences;
-        self.mirror.total = total;
-        self.trim();
+    pub fn speed(&self) -> &SpeedModel {
+        &self.speed
     }
 
-    /// Hands over prefill, and returns the value of `Speed::done` at which it will be through.
-    pub fn give(&mut self, now: Time, tokens: u64) -> f64 {
-        self.joins += f64::from(self.joined_at < now);
-        self.joined_at = now;
-        self.prefill_load.add(now, self.speed.prefill(tokens as f64));
-        self.speed.give(now, tokens as f64)
+    pub fn prefill(&self) -> &PrefillQueue {
+        &self.prefill
     }
 
-    /// What the engine holds at this moment, by the ledger.
-    pub fn used(&self) -> u64 {
-        self.pinning(self.index.pinned()) + self.totals.used + self.mirror.total.private
+    pub fn pacer(&self) -> &Pacer {
+        &self.pacer
     }
 
-    pub fn context(&self) -> f64 {
-        (self.totals.context + self.mirror.total.context) as f64
+    pub fn feedback(&self) -> &EngineFeedback {
+        &self.feedback
     }
 
-    pub fn step_seconds(&self) -> f64 {
-        self.speed.step(self.context())
+    pub fn lease(&self) -> Option<&Lease> {
+        self.lease.as_ref()
     }
 
-    pub fn first_token_seconds(&self, prefill: f64) -> f64 {
-        self.speed.seconds(Work { requests: 1.0, steps: 1.0, context: self.context(), prefill, joins: 0.0 })
+    pub fn lease_mut(&mut self) -> Option<&mut Lease> {
+        self.lease.as_mut()
+    }
+
+    pub fn flight(&self, slot: FlightSlot) -> &Flight {
+        &self.flights[slot.0]
+    }
+
+    pub fn flight_mut(&mut self, slot: FlightSlot) -> &mut Flight {
+        &mut self.flights[slot.0]
+    }
+
+    pub fn flight_count(&self) -> usize {
+        self.flights.len()
+    }
+
+    pub fn sent(&self) -> SentTotals {
+        self.sent
+    }
+
+    /// The sequences running here, including those that sibling gateways sent.
+    pub fn sequences(&self) -> u32 {
+        self.ledger.sequences()
     }
 
     pub fn max_sequences(&self) -> Option<u32> {
-        self.spec.max_sequences.or(self.feedback.inferred_sequences())
+        self.spec().max_sequences.or(self.feedback.inferred_max_sequences())
     }
 
-    pub fn checkpoint(&self, at: Time) -> Checkpoint {
-        Checkpoint { at, prefill_done: self.speed.done(at), joins: self.joins, context: self.context() }
+    pub fn has_slots_for(&self, sequences: u32) -> bool {
+        self.max_sequences().is_none_or(|max| self.sequences().saturating_add(sequences) <= max)
     }
 
-    /// The tokens by which the ledger may lag a request's progress here, if that can be told at all.
-    pub fn progress_lag_tokens(&self, request: &Request) -> Option<u32> {
-        if request.stream {
+    /// Whether one of this gateway's flights here uses `adapter`, so that the engine has it loaded.
+    pub fn is_running(&self, adapter: AdapterId) -> bool {
+        self.flights_by_adapter.contains_key(&adapter)
+    }
+
+    pub fn running_adapters(&self) -> usize {
+        self.flights_by_adapter.len()
+    }
+
+    pub fn backlog_tokens(&self, now: Time) -> f64 {
+        self.prefill.backlog_tokens(now, &self.speed)
+    }
+
+    /// The time of a decode step at the present load.
+    pub fn step_seconds(&self) -> f64 {
+        self.speed.step_seconds(self.ledger.context_tokens())
+    }
+
+    /// The time to a first token at the present load, with `prefill_tokens` to do before it.
+    pub fn first_token_seconds(&self, prefill_tokens: f64) -> f64 {
+        self.speed.first_token_seconds(self.ledger.context_tokens(), prefill_tokens)
+    }
+
+    /// The fraction in use of whichever is scarcest: memory, sequence slots or time for prefill.
+    pub fn utilization(&self, now: Time) -> f64 {
+        let usable_budget = self.spec().budget.map(|budget| self.feedback.usable_budget(now, budget).max(1));
+        let memory = usable_budget.map_or(0.0, |budget| self.ledger.reserved() as f64 / budget as f64);
+        let slots = self.max_sequences().map_or(0.0, |max| f64::from(self.sequences()) / f64::from(max));
+        memory.max(slots).max(self.prefill.utilization(now)).min(1.0)
+    }
+
+    /// The output to reserve for here.
+    pub fn output_reserve(&self, forecast: &OutputForecast, request: &Request) -> OutputReserve {
+        // The ledger follows a stream as it happens, but any other reply only at intervals, by the speed.
+        let progress_lag_tokens = if request.stream {
             Some(0)
         } else {
-            self.speed.is_known().then(|| (PRESUME_EVERY / self.step_seconds()) as u32)
-        }
-    }
-
-    /// Whether it has requests for this adapter already.
-    pub fn runs(&self, adapter: Option<u64>) -> bool {
-        adapter.is_some_and(|adapter| self.adapters.contains_key(&adapter))
-    }
-
-    pub fn pin(&mut self, request: &Request, price: &Price, adapter: Option<u64>) -> Vec<Held> {
-        if let Some(adapter) = adapter {
-            *self.adapters.entry(adapter).or_default() += 1;
-        }
-        self.sequences += request.sequences();
-        let hold = |(chain, tokens)| {
-            let shared = self.index.find(chain).pinned;
-            Held { pin: self.index.pin(chain), tokens, shared }
+            self.speed.is_known().then(|| (PRESUME_INTERVAL_SECONDS / self.step_seconds()) as u32)
         };
-        price.chains(request).map(hold).collect()
+        forecast.reserve(self.spec(), progress_lag_tokens)
     }
 
-    /// Charges a flight for its output so far and for what may follow.
-    pub fn recharge(&mut self, id: usize, reserve: &OutputReserve) {
-        let flight = &mut self.flights[id];
-        let (output, n) = (flight.output as u64, flight.request.n);
-        let mut charge = Charge::default();
-        for held in &flight.held {
-            charge.outlook += &self.spec.outlook(held.tokens, held.shared, output, n, reserve);
-            charge.used += self.spec.private(held.tokens, held.shared, output, n);
-            charge.context += (held.tokens + output) * u64::from(n);
+    fn checkpoint(&self, at: Time) -> Checkpoint {
+        Checkpoint {
+            at,
+            prefill_done: self.prefill.done_up_to(at, &self.speed),
+            admission_batches: self.prefill.admission_batches(),
+            context_tokens: self.ledger.context_tokens(),
         }
-        let before = std::mem::replace(&mut flight.charge, charge);
-        self.replace(before, charge);
+    }
+}
+
+/// The life of a flight, in order.
+impl Backend {
+    /// Charges a job to the ledger, the prefill queue and the pacer.
+    pub fn admit(
+        &mut self,
+        now: Time,
+        job: NewFlight,
+        price: &Price,
+        reserve: &OutputReserve,
+        pace_seconds: f64,
+    ) -> FlightSlot {
+        if self.flights.is_empty() {
+            self.output_presumed_at = now;
+        }
+        self.sent.last_flight = job.number;
+        self.sent.prompt_tokens += price.estimated_tokens;
+        self.sent.matched_tokens += price.estimated_tokens - job.prefill_tokens;
+        if let Some(adapter) = job.adapter {
+            *self.flights_by_adapter.entry(adapter).or_default() += 1;
+        }
+        self.pacer.charge(now, &self.speed, pace_seconds);
+        let mut checkpoint = self.checkpoint(now);
+        let prefill_end = self.prefill.enqueue(now, &self.speed, job.prefill_tokens);
+        // A flight is not stalled by its own admission.
+        checkpoint.admission_batches = self.prefill.admission_batches();
+        FlightSlot(self.flights.insert(Flight {
+            entry: self.ledger.open(&job.request, price, reserve),
+            job,
+            restarts_before: self.restarts,
+            prefill_end,
+            checkpoint,
+            events: 0,
+            output_tokens: 0.0,
+            output_tokens_learned: 0,
+            is_abandoned: false,
+        }))
     }
 
-    /// `computed` says that the engine got through the prompt.
-    pub fn release(&mut self, id: usize, computed: bool, now: Time) -> SiblingEvent {
-        let flight = self.flights.remove(id);
-        // What a request left in an engine that has restarted since is gone.
-        let computed = computed && flight.generation == self.generation;
-        let output = if computed { flight.output as u64 * u64::from(flight.request.sequences()) } else { 0 };
-        self.index.add_output_tokens(output, now);
-        for held in flight.held {
-            self.index.unpin(held.pin, computed, now);
+    /// Learns the backend's speed from a stream that has had `events` by `at`.
+    pub fn time_stream(&mut self, slot: FlightSlot, at: Time, events: u32) {
+        let flight = &self.flights[slot.0];
+        let (start, end) = (flight.checkpoint, self.checkpoint(at));
+        if flight.events == 0 {
+            self.prefill.confirm(at, flight.prefill_end);
+            let work = start.work_until(Checkpoint { prefill_done: flight.prefill_end, ..end }, 1.0);
+            self.speed.observe(Work { requests: 1.0, admission_batches: 0.0, ..work }, at - start.at);
+        } else if at - self.stream_timed_at >= TIMING_INTERVAL_SECONDS {
+            self.stream_timed_at = at;
+            let steps = f64::from(events - flight.events) / f64::from(flight.request().sequences());
+            let work = start.work_until(end, steps);
+            // A late first token can move the estimate of the prefill done backwards.
+            self.speed.observe(Work { prefill_tokens: work.prefill_tokens.max(0.0), ..work }, at - start.at);
         }
-        self.sequences -= flight.request.sequences();
-        if let Some(adapter) = flight.adapter {
-            self.adapters.entry(adapter).and_modify(|flights| *flights -= 1);
-            self.adapters.retain(|_, flights| *flights > 0);
-        }
-        self.replace(flight.charge, Charge::default());
-        if self.sequences == 0 {
-            self.speed.reached(now, flight.mark);
-        }
-        SiblingEvent::Ended { backend: self.key, flight: flight.turn, computed, output }
+        self.flights[slot.0].checkpoint = self.checkpoint(at);
     }
 
-    pub fn restart(&mut self, now: Time) {
-        self.health.restarted(now);
-        self.generation += 1;
-        self.index.forget();
+    /// A reply that is not streamed shows nothing until it ends, so its output is advanced by the learned speed.
+    /// Returns the flights that were advanced, each of which is then due for [`Self::recharge`].
+    pub fn presume_output(&mut self, now: Time) -> Vec<FlightSlot> {
+        let elapsed = now - self.output_presumed_at;
+        if elapsed < PRESUME_INTERVAL_SECONDS {
+            return Vec::new();
+        }
+        self.output_presumed_at = now;
+        let (present, step_seconds) = (self.checkpoint(now), self.step_seconds());
+        let mut advanced = Vec::new();
+        for (slot, flight) in &mut self.flights {
+            if flight.request().stream || flight.is_abandoned || flight.prefill_end > present.prefill_done {
+                continue;
+            }
+            let work = flight.checkpoint.work_until(present, 0.0);
+            let stalled = self.speed.stall_seconds(work.admission_batches, work.prefill_tokens);
+            let steps = (now - flight.checkpoint.at - stalled) / step_seconds;
+            let limit = self.ledger.spec().max_tokens(flight.request()).unwrap_or(u32::MAX);
+            let before = flight.output_tokens;
+            flight.output_tokens = steps.clamp(before, before + elapsed / step_seconds).min(limit.into());
+            advanced.push(FlightSlot(slot));
+        }
+        advanced
+    }
+
+    /// Brings a flight's charge up to date with its output so far.
+    pub fn recharge(&mut self, slot: FlightSlot, config: &Config, lengths: Option<&OutputLengths>) {
+        let flight = &self.flights[slot.0];
+        let limit = self.spec().max_tokens(flight.request()).unwrap_or(u32::MAX);
+        let output_tokens = flight.output_tokens.min(limit.into());
+        let forecast = OutputForecast::new(config, lengths, flight.request(), output_tokens as u32);
+        let reserve = self.output_reserve(&forecast, flight.request());
+        let flight = &mut self.flights[slot.0];
+        flight.output_tokens = output_tokens;
+        self.ledger.recharge(&mut flight.entry, output_tokens as u64, &reserve);
+    }
+
+    /// Learns from a reply that came whole at `at`: what the engine had cached, and how fast it is.
+    pub fn learn_from_reply(&mut self, slot: FlightSlot, at: Time, usage: Usage) {
+        let flight = &mut self.flights[slot.0];
+        if let Some(hit) = flight.job.expected_hit
+            && usage.cached_tokens == Some(0)
+            && hit.tokens >= SURE_HIT_TOKENS.max(2 * self.ledger.spec().cost.block)
+        {
+            // The engine evicts in the same order as the index, so all that is older has gone too.
+            self.ledger.forget_cached_up_to(hit.last_used);
+        }
+        if let Some(tokens) = usage.output_tokens {
+            flight.output_tokens = f64::from(tokens) / f64::from(flight.request().sequences());
+        }
+        // A stream has been timed as it went.
+        if flight.events > 0 {
+            return;
+        }
+        self.prefill.confirm(at, flight.prefill_end);
+        let flight = &self.flights[slot.0];
+        let (start, mut end) = (flight.checkpoint, self.checkpoint(at));
+        if !flight.request().route.generates() {
+            // An embedding ends with its own prefill, and waits for nothing that was admitted after it.
+            (end.prefill_done, end.admission_batches) = (flight.prefill_end, start.admission_batches);
+        } else if usage.output_tokens.is_none() {
+            return;
+        }
+        let work = start.work_until(end, flight.output_tokens.max(1.0));
+        self.speed.observe(Work { requests: 1.0, ..work }, at - start.at);
+    }
+
+    /// Whether the engine process that got the flight has been replaced by another.
+    pub fn has_restarted_since(&self, slot: FlightSlot) -> bool {
+        self.flights[slot.0].restarts_before != self.restarts
+    }
+
+    /// Releases a flight's charge, and returns what to tell the siblings of that. `computed` says that the
+    /// engine prefilled its prompts.
+    pub fn release(&mut self, slot: FlightSlot, computed: bool, now: Time) -> SiblingEvent {
+        // What a request left in the cache of an engine that has restarted since is gone.
+        let computed = computed && !self.has_restarted_since(slot);
+        let Flight { job, entry, prefill_end, output_tokens, .. } = self.flights.remove(slot.0);
+        let output = if computed { output_tokens as u64 * u64::from(job.request.sequences()) } else { 0 };
+        self.ledger.close(entry, computed, output, now);
+        if let Some(adapter) = job.adapter {
+            self.flights_by_adapter.entry(adapter).and_modify(|flights| *flights -= 1);
+            self.flights_by_adapter.retain(|_, flights| *flights > 0);
+        }
+        if self.sequences() == 0 {
+            self.prefill.confirm(now, prefill_end);
+        }
+        SiblingEvent::Ended { backend: self.id, flight: job.number, computed, output }
+    }
+}
+
+/// News from the control plane and from sibling gateways.
+impl Backend {
+    pub fn set_spec(&mut self, spec: BackendSpec) {
+        self.ledger.set_spec(spec);
+    }
+
+    /// Ends what lapses with time alone: an ejection, a slow start, and the life of an unused prefix.
+    pub fn tick(&mut self, now: Time) {
+        self.health.tick(now);
+        self.ledger.forget_cached_up_to(now - PREFIX_LIFETIME_SECONDS);
+    }
+
+    pub fn note_restart(&mut self, now: Time) {
+        self.restarts += 1;
+        self.health.note_restart(now);
+        self.ledger.forget_all_cached();
         self.feedback = EngineFeedback::default();
     }
 
-    pub fn report(&mut self, now: Time, load: EngineLoad) {
-        let budget = self.spec.budget.unwrap_or(0) as f64;
-        let before = self.feedback.last;
-        if before.generated_tokens.zip(load.generated_tokens).is_some_and(|(before, now)| now > before)
-            || before.kv_usage.zip(load.kv_usage).is_some_and(|(before, now)| now > before)
-        {
-            self.health.progress_at = Some(now);
+    pub fn report_load(&mut self, now: Time, load: EngineLoad) {
+        if self.feedback.shows_progress(load) {
+            self.health.record_progress(now);
         }
-        let done = self.speed.done(now);
-        let prefilling = self.flights.iter().filter(|(_, flight)| flight.mark > done).count() as u32;
-        let own = Own {
-            budget,
-            used: self.used() as f64,
-            overpriced: self.spec.cost_is_bound,
-            sequences: self.sequences,
-            prefilling,
+        let prefill_done = self.prefill.done_up_to(now, &self.speed);
+        let awaiting_prefill = self.flights.iter().filter(|(_, flight)| flight.prefill_end > prefill_done);
+        let view = LedgerView {
+            budget: self.spec().budget.unwrap_or(0) as f64,
+            used: self.ledger.used() as f64,
+            used_is_upper_bound: self.spec().cost_is_bound,
+            sequences: self.sequences(),
+            awaiting_prefill: awaiting_prefill.count() as u32,
         };
-        self.feedback.observe(now, load, &own);
+        self.feedback.observe(now, load, &view);
     }
 
-    /// The share that is in use of whatever it has least of: memory, sequence slots or time for prefill.
-    pub fn utilization(&self, now: Time) -> f64 {
-        let memory = self
-            .spec
-            .budget
-            .map_or(0.0, |budget| self.reserved() as f64 / self.feedback.room(now, budget).max(1) as f64);
-        let slots = self.max_sequences().map_or(0.0, |most| f64::from(self.sequences) / f64::from(most));
-        memory.max(slots).max(self.prefill_load.per_second(now)).min(1.0)
+    /// Puts the budget under a lease, if it is not under one already. A new lease is empty.
+    pub fn require_lease(&mut self) -> &mut Lease {
+        self.lease.get_or_insert_default()
     }
 
-    /// Evicts what no longer fits beside the requests in flight.
-    pub fn trim(&mut self) {
-        self.index.shrink(self.spec.memory().saturating_sub(self.used()) / self.spec.cost.linear.max(1));
+    /// What to tell the siblings of this gateway's flights here.
+    pub fn own_usage(&self) -> GatewayUsage {
+        GatewayUsage {
+            oldest: self.flights.iter().map(|(_, flight)| flight.job.number).min().unwrap_or_default(),
+            speeds: self.speed.known_weights().filter(|_| !self.flights.is_empty()),
+            ..self.ledger.own_usage()
+        }
     }
 
-    fn replace(&mut self, before: Charge, after: Charge) {
-        self.totals.outlook += &after.outlook;
-        self.totals.outlook -= &before.outlook;
-        self.totals.used = self.totals.used + after.used - before.used;
-        self.totals.context = self.totals.context + after.context - before.context;
-        self.trim();
+    /// Follows a sibling's flight on this backend, as it begins or ends.
+    pub fn mirror(&mut self, now: Time, announcement: &Announcement) {
+        let gateway = announcement.sender;
+        match announcement.event {
+            SiblingEvent::Placed { flight: number, ref prompts, prefill, paced, .. } => {
+                self.ledger.pin_sibling_flight(
+                    SiblingFlight { gateway, number },
+                    announcement.pin_owner,
+                    prompts,
+                    now,
+                );
+                if announcement.is_recent {
+                    self.pacer.charge(now, &self.speed, paced);
+                    self.prefill.enqueue(now, &self.speed, prefill);
+                }
+            }
+            SiblingEvent::Ended { flight: number, computed, output, .. } => {
+                self.ledger.unpin_sibling_flight(SiblingFlight { gateway, number }, computed, output, now);
+            }
+            SiblingEvent::Stored { .. } => {}
+        }
+    }
+
+    /// Takes over what the siblings last said that they have on this backend.
+    pub fn update_sibling_usage(&mut self, now: Time, link: &StoreLink) {
+        let siblings = link.siblings_on(self.id);
+        // The gateway with the most sequences here has the best view of the speed. One that took the backend
+        // for slower than it is would send it nothing, and so would never learn better by itself.
+        let busiest = siblings.clone().map(|(_, usage)| usage).max_by_key(|usage| usage.sequences);
+        if let Some(busiest) = busiest
+            && busiest.sequences > self.ledger.own_sequences()
+            && let Some(weights) = busiest.speeds
+        {
+            self.speed.adopt(weights);
+        }
+        self.ledger.set_sibling_usage(siblings, now);
     }
 }

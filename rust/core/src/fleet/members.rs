@@ -1,131 +1,193 @@
-//! The backends, and which of them serve each model.
+//! The backends, and which of them serve each model name.
 
 use std::collections::BTreeSet;
+use std::ops::{Index, IndexMut};
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use slab::Slab;
 
-use crate::backend::state::Backend;
-use crate::ids::BackendId;
-use crate::job::description::Refusal;
-use crate::math::rate::RecentRate;
-use crate::memory::spec::BackendSpec;
-use crate::predict::tokens::TokenEstimator;
-use crate::{Time, stable_hash};
+use crate::backend::Backend;
+use crate::ids::{AdapterId, BackendId, BackendSlot, ModelId, PoolId};
+use crate::job::Refusal;
+use crate::memory::BackendSpec;
+use crate::time::Time;
 
-/// The pool for requests that name no model.
-const ALL: u64 = 0;
-/// The pool for models that no backend lists: the backends whose models are unknown.
-const UNLISTED: u64 = 1;
-
-#[derive(Default)]
+/// The backends that serve one model name.
 pub(crate) struct Pool {
-    pub backends: Vec<usize>,
-    /// The base model. Its adapters share its tokenizer and what is learned of it.
-    pub family: u64,
-    /// It is named after another model than the base: an adapter, or else an alias.
-    pub is_adapter: bool,
+    /// In the order in which they were configured, healthy or not.
+    pub backends: Vec<BackendSlot>,
+    /// The base model of its first backend.
+    pub model: ModelId,
+    /// Set if the name is not the base model's. An alias cannot be told from a LoRA adapter, and counts as one.
+    pub adapter: Option<AdapterId>,
 }
 
-#[derive(Default)]
-pub(crate) struct Family {
-    pub name: String,
-    pub estimator: TokenEstimator,
-    /// When the estimator last had, or asked for, a true count.
-    pub counted_at: Option<Time>,
-    /// Learned from streams that carry `usage`: speculative decoding puts several tokens in an event.
-    pub tokens_an_event: Option<f64>,
-    pub admitted: RecentRate,
-    /// For want of room.
-    pub refused: RecentRate,
-}
-
+/// All backends, by slot, by id and by pool.
+///
+/// A backend that is no longer configured is *retired*. It is in no pool, and stays only until its last flight
+/// has been released.
 #[derive(Default)]
 pub(crate) struct Fleet {
-    pub backends: Slab<Backend>,
-    pub pools: HashMap<u64, Pool>,
-    pub families: HashMap<u64, Family>,
+    backends: Slab<Backend>,
+    slots: HashMap<BackendId, BackendSlot>,
+    configured: HashSet<BackendId>,
+    pools: HashMap<PoolId, Pool>,
+}
+
+impl Index<BackendSlot> for Fleet {
+    type Output = Backend;
+
+    fn index(&self, slot: BackendSlot) -> &Backend {
+        &self.backends[slot.0]
+    }
+}
+
+impl IndexMut<BackendSlot> for Fleet {
+    fn index_mut(&mut self, slot: BackendSlot) -> &mut Backend {
+        &mut self.backends[slot.0]
+    }
 }
 
 impl Fleet {
-    /// Makes `specs` the fleet. A backend that stays, by name, keeps its ledger.
-    pub fn configure(&mut self, specs: Vec<BackendSpec>) {
-        for (_, backend) in &mut self.backends {
-            backend.retired = true;
-        }
-        let slots: Vec<usize> = specs.into_iter().map(|spec| self.upsert(spec)).collect();
-        self.backends.retain(|_, backend| !backend.retired || !backend.flights.is_empty());
-
-        self.pools.clear();
-        let mut unlisted = Vec::new();
-        for &slot in &slots {
-            let models = &self.backends[slot].spec.models;
-            let base = models.first().map_or("", String::as_str);
-            let family = stable_hash(base.as_bytes());
-            self.families.entry(family).or_default().name = base.to_owned();
-            let mut pools: BTreeSet<u64> = models.iter().map(|model| stable_hash(model.as_bytes())).collect();
-            if models.is_empty() {
-                unlisted.push(slot);
-                pools.insert(UNLISTED);
-            }
-            for pool in pools.into_iter().chain([ALL]) {
-                let is_adapter = ![ALL, UNLISTED, family].contains(&pool);
-                self.pools
-                    .entry(pool)
-                    .or_insert(Pool { backends: Vec::new(), family, is_adapter })
-                    .backends
-                    .push(slot);
-            }
-        }
-        for (_, pool) in self.pools.iter_mut().filter(|(id, _)| ![ALL, UNLISTED].contains(id)) {
-            pool.backends.extend(&unlisted);
-        }
-        self.families.retain(|&family, _| self.pools.values().any(|pool| pool.family == family));
+    /// Includes retired backends.
+    pub fn iter(&self) -> impl Iterator<Item = (BackendSlot, &Backend)> + Clone {
+        self.backends.iter().map(|(slot, backend)| (BackendSlot(slot), backend))
     }
 
-    fn upsert(&mut self, mut spec: BackendSpec) -> usize {
-        spec.cost.block = spec.cost.block.max(1);
-        let Some((slot, backend)) = self.backends.iter_mut().find(|(_, b)| b.spec.name == spec.name) else {
-            return self.backends.insert(Backend::new(spec));
+    /// Includes retired backends.
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Backend> {
+        self.backends.iter_mut().map(|(_, backend)| backend)
+    }
+
+    pub fn iter_configured(&self) -> impl Iterator<Item = (BackendSlot, &Backend)> {
+        self.iter().filter(|(_, backend)| self.is_configured(backend.id()))
+    }
+
+    pub fn is_configured(&self, id: BackendId) -> bool {
+        self.configured.contains(&id)
+    }
+
+    /// Finds a retired backend too.
+    pub fn slot(&self, id: BackendId) -> Option<BackendSlot> {
+        self.slots.get(&id).copied()
+    }
+
+    pub fn configured_slot(&self, id: BackendId) -> Option<BackendSlot> {
+        self.slot(id).filter(|_| self.is_configured(id))
+    }
+
+    pub fn pool(&self, id: PoolId) -> Option<&Pool> {
+        self.pools.get(&id)
+    }
+
+    pub fn members<'a>(&'a self, pool: &'a Pool) -> impl Iterator<Item = &'a Backend> + Clone {
+        pool.backends.iter().map(|&slot| &self[slot])
+    }
+
+    /// The pool for a request's `model`.
+    pub fn pool_for(&self, model: Option<&str>) -> Result<(PoolId, &Pool), Refusal> {
+        let find = |id: PoolId| Some((id, self.pool(id)?));
+        let found = match model {
+            None => find(PoolId::ALL),
+            Some(name) => find(PoolId::named(name))
+                // SGLang names an adapter `base:adapter`.
+                .or_else(|| find(PoolId::named(name.split_once(':')?.0)))
+                .or_else(|| find(PoolId::UNLISTED)),
         };
-        (backend.spec, backend.retired) = (spec, false);
-        backend.trim();
-        slot
+        found.ok_or_else(|| self.refusal_for_missing_pool())
     }
 
-    pub fn pool_for(&self, model: Option<&str>) -> Result<u64, Refusal> {
-        let listed = |name: &str| Some(stable_hash(name.as_bytes())).filter(|id| self.pools.contains_key(id));
-        let pool = match model {
-            // SGLang names an adapter `base:adapter`.
-            Some(model) => listed(model).or_else(|| listed(model.split_once(':')?.0)).unwrap_or(UNLISTED),
-            None => ALL,
-        };
-        if self.pools.contains_key(&pool) { Ok(pool) } else { Err(self.no_pool()) }
-    }
-
-    pub fn no_pool(&self) -> Refusal {
-        if !self.backends.iter().any(|(_, backend)| backend.health.is_good()) {
+    /// While no backend is healthy, the model may well exist, so the client is not told that it does not.
+    pub fn refusal_for_missing_pool(&self) -> Refusal {
+        if !self.iter().any(|(_, backend)| backend.health().is_healthy()) {
             return Refusal::NoBackend;
         }
-        let current = self.backends.iter().filter(|(_, backend)| !backend.retired);
-        let served: BTreeSet<&String> = current.flat_map(|(_, backend)| &backend.spec.models).collect();
+        let served: BTreeSet<&String> =
+            self.iter_configured().flat_map(|(_, backend)| &backend.spec().models).collect();
         Refusal::UnknownModel { served: served.into_iter().cloned().collect() }
     }
 
-    /// Takes a backend out of service for a while, unless it is the last for its model: a backend that
-    /// may be broken is then better than none.
-    pub fn eject(&mut self, slot: usize, now: Time) {
-        let model = self.backends[slot].spec.models.first();
-        let stands_in = |(other, b): (usize, &Backend)| {
-            other != slot && b.health.is_good() && !b.retired && b.spec.models.first() == model
+    /// The base model of each pool, with its name.
+    pub fn base_models(&self) -> HashMap<ModelId, &str> {
+        let in_pools: HashSet<ModelId> = self.pools.values().map(|pool| pool.model).collect();
+        let names = self.iter_configured().map(|(_, backend)| backend.spec().base_model());
+        names.map(|name| (ModelId::named(name), name)).filter(|(id, _)| in_pools.contains(id)).collect()
+    }
+
+    /// Makes `specs` the fleet. A backend whose name stays keeps its ledger, its health and its speed.
+    pub fn set_backends(&mut self, specs: Vec<BackendSpec>) {
+        self.configured.clear();
+        let slots: Vec<BackendSlot> = specs.into_iter().map(|spec| self.add_or_update(spec)).collect();
+        self.drop_idle_retired();
+        self.rebuild_pools(&slots);
+    }
+
+    /// Ends what lapses with time alone. Call it about once a second.
+    pub fn tick(&mut self, now: Time) {
+        self.iter_mut().for_each(|backend| backend.tick(now));
+        self.drop_idle_retired();
+    }
+
+    /// Ejects a backend, unless no other healthy one has its base model. A backend that may be broken is then
+    /// better than none.
+    pub fn eject_unless_last(&mut self, slot: BackendSlot, now: Time) {
+        let model = self[slot].spec().base_model();
+        let can_stand_in = |(other_slot, other): (BackendSlot, &Backend)| {
+            other_slot != slot && other.health().is_healthy() && other.spec().base_model() == model
         };
-        if self.backends.iter().any(stands_in) {
-            self.backends[slot].health.eject(now);
+        if self.iter_configured().any(can_stand_in) {
+            self[slot].health_mut().eject(now);
         }
     }
 
-    /// The slot of a backend that is still configured.
-    pub fn slot(&self, key: BackendId) -> Option<usize> {
-        self.backends.iter().find(|(_, b)| b.key == key && !b.retired).map(|(slot, _)| slot)
+    fn add_or_update(&mut self, mut spec: BackendSpec) -> BackendSlot {
+        spec.cost.block = spec.cost.block.max(1);
+        let id = BackendId::named(&spec.name);
+        self.configured.insert(id);
+        if let Some(slot) = self.slot(id) {
+            self[slot].set_spec(spec);
+            return slot;
+        }
+        let slot = BackendSlot(self.backends.insert(Backend::new(spec)));
+        self.slots.insert(id, slot);
+        slot
+    }
+
+    fn drop_idle_retired(&mut self) {
+        self.backends.retain(|_, backend| {
+            let stays = backend.flight_count() > 0 || self.configured.contains(&backend.id());
+            if !stays {
+                self.slots.remove(&backend.id());
+            }
+            stays
+        });
+    }
+
+    fn rebuild_pools(&mut self, slots: &[BackendSlot]) {
+        self.pools.clear();
+        for &slot in slots {
+            let spec = self.backends[slot.0].spec();
+            let model = ModelId::named(spec.base_model());
+            let mut join = |id: PoolId, adapter: Option<AdapterId>| {
+                let pool = self.pools.entry(id).or_insert(Pool { backends: Vec::new(), model, adapter });
+                // An engine may list a name twice.
+                if pool.backends.last() != Some(&slot) {
+                    pool.backends.push(slot);
+                }
+            };
+            join(PoolId::ALL, None);
+            if spec.models.is_empty() {
+                join(PoolId::UNLISTED, None);
+            }
+            for name in &spec.models {
+                join(PoolId::named(name), (name != spec.base_model()).then(|| AdapterId::named(name)));
+            }
+        }
+        // A backend whose models are unknown is tried with any.
+        let unlisted = self.pool(PoolId::UNLISTED).map(|pool| pool.backends.clone()).unwrap_or_default();
+        for (_, pool) in self.pools.iter_mut().filter(|(id, _)| ![PoolId::ALL, PoolId::UNLISTED].contains(id))
+        {
+            pool.backends.extend(&unlisted);
+        }
     }
 }

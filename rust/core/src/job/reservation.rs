@@ -1,45 +1,21 @@
-//! The values that a request holds while it waits and while it runs.
-//!
-//! They report through a mailbox and never take the scheduler's lock, so they can be dropped anywhere,
-//! inside the scheduler too.
+//! What the caller has while its job runs.
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use serde::Serialize;
 
-use crate::Time;
-use crate::ids::{BackendId, ResponseId, TicketId};
+use super::events::{EventQueue, Fault, FlightEnd, FlightEvent, StoredResponse, StreamProgress, Usage};
+use crate::ids::{BackendId, FlightKey, ResponseId};
+use crate::time::Time;
 
-/// A stream reports its first event, and then this often.
-const EVENTS_A_NOTE: u32 = 8;
+/// A stream's progress reaches the scheduler with its first event, and then once in this many events.
+const EVENTS_PER_PROGRESS_REPORT: u32 = 8;
 
-/// What a reply said about itself.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Usage {
-    pub prompt_tokens: Option<u32>,
-    pub cached_tokens: Option<u32>,
-    pub output_tokens: Option<u32>,
-}
-
-/// How a backend let a request down.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fault {
-    /// It said that it is full.
-    Busy,
-    /// It put an error in the middle of its reply.
-    Error,
-    /// The connection broke, though the engine may still be at work.
-    Broken,
-    /// It has generated nothing, for any client, for too long.
-    Stalled,
-}
-
-/// Why a request went where it did.
+/// Why a job went to its backend. The access log shows it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum PlacementReason {
-    /// The backend had more of its prompt than some other.
+    /// The backend had more of the prompt than some other backend.
     Prefix,
     #[default]
     Load,
@@ -49,142 +25,87 @@ pub enum PlacementReason {
     OnlyBackend,
 }
 
-/// What the scheduler expected of a request on its backend.
+/// What the scheduler expected of a job on its backend, at the moment of admission.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Placement {
     pub reason: PlacementReason,
-    /// By estimate: all its prompts, and the part of them that is cached.
+    /// The tokens of all its prompts, by estimate.
     pub prompt_tokens: u64,
+    /// How many of those were expected to be in the prefix cache.
     pub matched_tokens: u64,
-    /// The position of the longest prompt, and its tokens by estimate.
+    /// The position of the longest prompt in the request.
     pub longest_prompt: usize,
     pub longest_prompt_tokens: u64,
+    /// The backend's context length, in tokens.
     pub context: Option<u64>,
     /// The most tokens that a sequence may generate, if anything limits them.
     pub output_limit: Option<u64>,
     pub first_token_seconds: f64,
+    /// The time of one decode step.
     pub step_seconds: f64,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum FlightEnd {
-    /// The engine never had it, or turned it away.
-    Unserved,
-    /// The client left. The engine takes a while to notice.
-    Abandoned,
-    Failed(Fault),
-    Finished {
-        at: Time,
-        usage: Usage,
-    },
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct StreamProgress {
-    pub events: u32,
-    /// Mean bytes of generated text in an event, or 0 if unknown.
-    pub event_text: f32,
-}
-
-#[derive(Debug)]
-pub(crate) enum FlightEvent {
-    Left { ticket: TicketId },
-    Progress { backend: usize, flight: usize, at: Time, progress: StreamProgress },
-    Ended { backend: usize, flight: usize, end: FlightEnd, progress: StreamProgress },
-    Stored { response: ResponseId, backend: BackendId, tokens: u32 },
-}
-
-/// Bounded by the requests that are open, since each post wakes the driver to empty it.
-pub(crate) struct EventQueue {
-    notes: Mutex<Vec<FlightEvent>>,
-    wake: Box<dyn Fn() + Send + Sync>,
-}
-
-impl EventQueue {
-    pub fn new(wake: impl Fn() + Send + Sync + 'static) -> Arc<Self> {
-        Arc::new(Self { notes: Mutex::default(), wake: Box::new(wake) })
-    }
-
-    fn post(&self, note: FlightEvent) {
-        self.notes.lock().push(note);
-        (self.wake)();
-    }
-
-    pub fn swap(&self, empty: &mut Vec<FlightEvent>) {
-        std::mem::swap(&mut *self.notes.lock(), empty);
-    }
-}
-
-/// A place in the queue.
-#[must_use = "dropping a ticket takes its request out of the queue"]
-pub struct Ticket {
-    pub(crate) id: TicketId,
-    pub(crate) mailbox: Option<Arc<EventQueue>>,
-}
-
-impl Ticket {
-    pub fn id(&self) -> TicketId {
-        self.id
-    }
-
-    /// Its decision has come, so there is nothing left to withdraw.
-    pub fn settle(mut self) {
-        self.mailbox = None;
-    }
-}
-
-impl Drop for Ticket {
-    fn drop(&mut self) {
-        if let Some(mailbox) = &self.mailbox {
-            mailbox.post(FlightEvent::Left { ticket: self.id });
-        }
-    }
-}
-
-/// A request's share of a backend. Keep it until the reply's last byte.
+/// A job's charge on one backend's ledger. Keep it until the reply's last byte.
+///
+/// The charge is released when this is dropped, so success, failure and a client's leaving all take one path.
+/// [`Self::finish`], [`Self::fail`] and [`Self::unserved`] only say first how the request ended.
 #[must_use = "dropping a reservation refunds its tokens"]
 pub struct Reservation {
     pub backend: BackendId,
-    /// The backend's slot, which no other backend takes while this lives.
-    pub(crate) slot: usize,
     pub placement: Placement,
-    /// The scheduler would like the engine's count of this prompt, for `Scheduler::calibrate`.
+    /// The token estimator is due for a sample: have the engine count the first prompt, and pass the count
+    /// to [`Scheduler::calibrate`](crate::Scheduler::calibrate).
     pub wants_count: bool,
-    pub(crate) flight: usize,
-    pub(crate) mailbox: Arc<EventQueue>,
-    pub(crate) end: FlightEnd,
-    pub(crate) progress: StreamProgress,
+    key: FlightKey,
+    events: Arc<EventQueue>,
+    /// What the scheduler will be told if the reservation is dropped now.
+    end: FlightEnd,
+    progress: StreamProgress,
 }
 
 impl Reservation {
-    /// From here on the engine may be working on it.
+    pub(crate) fn new(
+        backend: BackendId,
+        key: FlightKey,
+        placement: Placement,
+        wants_count: bool,
+        events: Arc<EventQueue>,
+    ) -> Self {
+        let (end, progress) = (FlightEnd::Unserved, StreamProgress::default());
+        Self { backend, placement, wants_count, key, events, end, progress }
+    }
+
+    /// Says that the request is on its way to the engine. If the reservation is dropped after this, its
+    /// charge stays until the engine will have noticed that the client has left.
     pub fn mark_sent(&mut self) {
         self.end = FlightEnd::Abandoned;
     }
 
-    /// The stream has now had `events` in all, with a mean of `event_text` bytes of text in each.
-    pub fn report_progress(&mut self, at: Time, events: u32, event_text: f32) {
-        let before = std::mem::replace(&mut self.progress, StreamProgress { events, event_text }).events;
-        if events.div_ceil(EVENTS_A_NOTE) > before.div_ceil(EVENTS_A_NOTE) {
-            let (backend, flight, progress) = (self.slot, self.flight, self.progress);
-            self.mailbox.post(FlightEvent::Progress { backend, flight, at, progress });
+    /// Says that the stream has now had `events` in all. `text_bytes_per_event` is 0 if it is not known.
+    pub fn report_progress(&mut self, at: Time, events: u32, text_bytes_per_event: f32) {
+        let reports_so_far = self.progress.events.div_ceil(EVENTS_PER_PROGRESS_REPORT);
+        self.progress = StreamProgress { events, text_bytes_per_event };
+        if events.div_ceil(EVENTS_PER_PROGRESS_REPORT) > reports_so_far {
+            self.events.post(FlightEvent::Progress { key: self.key, at, progress: self.progress });
         }
     }
 
-    /// The backend stores this reply under `response`, with `tokens` of conversation so far.
+    /// Says that the engine stores this reply as `response`, with `tokens` of conversation so far.
     pub fn report_stored(&self, response: ResponseId, tokens: u32) {
-        self.mailbox.post(FlightEvent::Stored { response, backend: self.backend, tokens });
+        self.events.post(FlightEvent::Stored(response, StoredResponse { backend: self.backend, tokens }));
     }
 
+    /// The reply came whole.
     pub fn finish(mut self, at: Time, usage: Usage) {
         self.end = FlightEnd::Finished { at, usage };
     }
 
+    /// The backend failed the request, which counts against its health.
     pub fn fail(mut self, fault: Fault) {
         self.end = FlightEnd::Failed(fault);
     }
 
-    /// The engine found fault with the request, or could not be reached.
+    /// The engine rejected the request or could not be reached, and so is not working on it.
     pub fn unserved(mut self) {
         self.end = FlightEnd::Unserved;
     }
@@ -192,7 +113,6 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        let Self { slot: backend, flight, end, progress, .. } = *self;
-        self.mailbox.post(FlightEvent::Ended { backend, flight, end, progress });
+        self.events.post(FlightEvent::Ended { key: self.key, end: self.end, progress: self.progress });
     }
 }

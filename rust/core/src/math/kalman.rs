@@ -1,26 +1,40 @@
 //! A linear model that learns from one observation at a time: a Kalman filter over its weights.
 //!
-//! An observation moves the weights that it says most about and that are least certain, so one prompt
-//! in Chinese teaches the price of Chinese and leaves English alone.
+//! An observation moves most the weights that it says most about and that are least certain. So a prompt in
+//! Chinese teaches the tokens in a Chinese character, and leaves the weights for English alone.
 
+/// What is believed of one weight before any observation.
+#[derive(Clone, Copy)]
+pub(crate) struct Prior {
+    pub mean: f64,
+    pub std_dev: f64,
+    /// The weight never goes below this.
+    pub min: f64,
+}
+
+/// Predicts `y = weights · features`, and knows how uncertain the weights are.
 #[derive(Clone, Debug)]
-pub struct KalmanFit<const N: usize> {
+pub(crate) struct KalmanFit<const N: usize> {
     weights: [f64; N],
     covariance: [[f64; N]; N],
-    /// No weight is ever less certain than it began.
+    /// Drift makes no weight less certain than this.
     prior_variance: [f64; N],
-    floor: [f64; N],
+    min_weights: [f64; N],
 }
 
 impl<const N: usize> KalmanFit<N> {
-    /// Each weight's starting value, standard deviation and lowest value.
-    pub fn new(priors: [(f64, f64, f64); N]) -> Self {
-        let prior_variance = priors.map(|(_, deviation, _)| deviation * deviation);
+    pub fn new(priors: [Prior; N]) -> Self {
+        let prior_variance = priors.map(|prior| prior.std_dev * prior.std_dev);
         let mut covariance = [[0.0; N]; N];
         for (i, row) in covariance.iter_mut().enumerate() {
             row[i] = prior_variance[i];
         }
-        Self { weights: priors.map(|p| p.0), covariance, prior_variance, floor: priors.map(|p| p.2) }
+        Self {
+            weights: priors.map(|prior| prior.mean),
+            covariance,
+            prior_variance,
+            min_weights: priors.map(|prior| prior.min),
+        }
     }
 
     pub fn weights(&self) -> &[f64; N] {
@@ -28,29 +42,31 @@ impl<const N: usize> KalmanFit<N> {
     }
 
     pub fn set_weights(&mut self, weights: [f64; N]) {
-        self.weights = std::array::from_fn(|i| weights[i].max(self.floor[i]));
+        self.weights = std::array::from_fn(|i| weights[i].max(self.min_weights[i]));
     }
 
-    pub fn predict(&self, x: &[f64; N]) -> f64 {
-        dot(&self.weights, x)
+    pub fn predict(&self, features: &[f64; N]) -> f64 {
+        dot(&self.weights, features)
     }
 
-    /// The standard deviation of `predict` that comes from not knowing the weights.
-    pub fn std_dev(&self, x: &[f64; N]) -> f64 {
-        dot(x, &self.covariance.map(|row| dot(&row, x))).max(0.0).sqrt()
+    /// The standard deviation of [`Self::predict`] that comes from not knowing the weights.
+    pub fn std_dev(&self, features: &[f64; N]) -> f64 {
+        dot(features, &self.covariance.map(|row| dot(&row, features))).max(0.0).sqrt()
     }
 
-    /// Learns that `x` gave `y`, give or take `noise`. Each weight may since have moved by the share
-    /// `drift` of itself, which keeps the model able to follow a change.
-    pub fn observe(&mut self, x: &[f64; N], y: f64, noise: f64, drift: f64) {
-        let spread = self.covariance.map(|row| dot(&row, x));
-        let variance = dot(x, &spread).max(0.0) + noise * noise;
-        let surprise = y - self.predict(x);
+    /// Learns that `features` gave `y`, in a measurement whose standard deviation is `noise`.
+    ///
+    /// `drift` is the fraction by which each true weight may change between two observations. It keeps the
+    /// model from becoming so certain that it cannot follow a change.
+    pub fn observe(&mut self, features: &[f64; N], y: f64, noise: f64, drift: f64) {
+        let covariance_with_y = self.covariance.map(|row| dot(&row, features));
+        let variance = dot(features, &covariance_with_y).max(0.0) + noise * noise;
+        let residual = y - self.predict(features);
         for i in 0..N {
-            let gain = spread[i] / variance;
-            self.weights[i] = (self.weights[i] + gain * surprise).max(self.floor[i]);
-            for (cell, spread) in self.covariance[i].iter_mut().zip(spread) {
-                *cell -= gain * spread;
+            let gain = covariance_with_y[i] / variance;
+            self.weights[i] = (self.weights[i] + gain * residual).max(self.min_weights[i]);
+            for (cell, with_y) in self.covariance[i].iter_mut().zip(covariance_with_y) {
+                *cell -= gain * with_y;
             }
             if self.covariance[i][i] < self.prior_variance[i] {
                 self.covariance[i][i] += (drift * self.weights[i]).powi(2);

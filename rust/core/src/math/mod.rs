@@ -1,2 +1,7 @@
-pub(crate) mod kalman;
-pub(crate) mod rate;
+//! General-purpose statistics that know nothing of requests or backends.
+
+mod kalman;
+mod rate;
+
+pub(crate) use kalman::{KalmanFit, Prior};
+pub(crate) use rate::RecentRate;

@@ -1,22 +1,25 @@
-//! A recent rate.
+//! An exponentially weighted rate.
 
-use crate::Time;
+use crate::time::Time;
 
-/// Each amount fades over this many seconds.
-const WINDOW: f64 = 10.0;
+/// An amount's weight falls to 1/e in this time.
+const DECAY_SECONDS: f64 = 10.0;
 
+/// How much of something has happened each second, over about the last ten seconds.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct RecentRate {
-    recent: f64,
-    at: Time,
+    decayed_sum: f64,
+    updated_at: Time,
 }
 
 impl RecentRate {
     pub fn add(&mut self, now: Time, amount: f64) {
-        (self.recent, self.at) = (self.per_second(now) * WINDOW + amount, now);
+        self.decayed_sum = self.per_second(now) * DECAY_SECONDS + amount;
+        self.updated_at = now;
     }
 
     pub fn per_second(&self, now: Time) -> f64 {
-        self.recent * ((self.at - now).min(0.0) / WINDOW).exp() / WINDOW
+        let age = (now - self.updated_at).max(0.0);
+        self.decayed_sum * (-age / DECAY_SECONDS).exp() / DECAY_SECONDS
     }
 }

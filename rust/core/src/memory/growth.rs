@@ -1,74 +1,85 @@
-//! How much further memory the requests on a backend will need at their peak.
+//! How much more memory the requests on a backend will need at their peak.
 //!
-//! Adding up each request's expected output would hold far too much: requests end at different times, and
-//! each frees its whole context for the others to grow into. So this looks some tokens ahead, at several
-//! distances, and keeps the mean and variance of the change in memory at each.
+//! Adding up each request's expected output would reserve far too much. Requests end at different times, and
+//! each frees its whole context for the others to grow into. So the forecast looks ahead by several numbers
+//! of decode steps (the horizons), and keeps the mean and variance of the change in memory at each.
 
 use std::ops::{AddAssign, SubAssign};
 
-/// Tokens ahead.
-pub(crate) const HORIZONS: [u32; 8] = [8, 16, 32, 64, 128, 256, 512, 1024];
-/// The standard deviations of bad luck to leave room for.
-const CAUTION: f64 = 1.0;
+use crate::predict::{HORIZON_TOKENS, Survival};
 
-/// For each horizon, the chance that a request is still running at the one before it.
-pub(crate) type Survival = [f32; HORIZONS.len()];
+/// How many standard deviations above the mean the forecast leaves room for.
+const SAFETY_STD_DEVS: f64 = 1.0;
+/// No KV cache is this large, and the squares of many such sizes still add up within 63 bits.
+const MAX_REQUEST_KV_TOKENS: u64 = 1 << 24;
 
-/// Whole numbers, so that taking a request out restores the totals exactly.
+/// The change in memory at each horizon, for one request or for the sum of many.
+///
+/// It is kept in whole numbers, so that subtracting a request restores the sum exactly.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct GrowthForecast([Change; HORIZONS.len()]);
+pub(crate) struct GrowthForecast([Change; HORIZON_TOKENS.len()]);
 
+/// In KV tokens. The mean is negative where requests are expected to free more than they grow.
 #[derive(Clone, Copy, Debug, Default)]
 struct Change {
-    /// If nothing ends.
-    most: i64,
+    if_none_ends: i64,
     mean: i64,
     variance: i64,
 }
 
 impl GrowthForecast {
-    /// Of one request, which frees `held` when it ends. `growth` gives its further memory at a horizon.
-    pub fn new(survival: &Survival, held: u64, growth: impl Fn(u32) -> u64) -> Self {
-        Self(std::array::from_fn(|i| {
-            let (running, most) = (f64::from(survival[i]), growth(HORIZONS[i]));
-            // No pool is this large, and the squares of many such still add up within 63 bits.
-            let size = (held + most).min(1 << 24) as f64;
+    /// For one request, which frees `freed_at_end` KV tokens of what it has now when it ends.
+    /// `growth_after` gives its further KV tokens after a number of decode steps.
+    pub fn new(survival: &Survival, freed_at_end: u64, growth_after: impl Fn(u32) -> u64) -> Self {
+        Self(std::array::from_fn(|horizon| {
+            let chance_running = f64::from(survival[horizon]);
+            let growth = growth_after(HORIZON_TOKENS[horizon]);
+            let size = (freed_at_end + growth).min(MAX_REQUEST_KV_TOKENS) as f64;
             Change {
-                most: most as i64,
-                mean: most as i64 - ((1.0 - running) * size) as i64,
-                variance: (running * (1.0 - running) * size * size) as i64,
+                if_none_ends: growth as i64,
+                mean: growth as i64 - ((1.0 - chance_running) * size) as i64,
+                variance: (chance_running * (1.0 - chance_running) * size * size) as i64,
             }
         }))
     }
 
-    /// Of a request that is given all of `growth` from the start.
+    /// For a request that has all of `growth` reserved from the start.
     pub fn certain(growth: u64) -> Self {
-        Self([Change { most: growth as i64, mean: growth as i64, variance: 0 }; HORIZONS.len()])
+        let growth = growth as i64;
+        Self([Change { if_none_ends: growth, mean: growth, variance: 0 }; HORIZON_TOKENS.len()])
     }
 
-    /// At least `peak`, and quicker to tell.
-    pub fn most(&self) -> u64 {
-        self.0[HORIZONS.len() - 1].most as u64
+    /// The growth if no request ends. It is never below [`Self::peak`], and is quicker to compute.
+    pub fn upper_bound(&self) -> u64 {
+        self.0[HORIZON_TOKENS.len() - 1].if_none_ends as u64
     }
 
+    /// The KV tokens to reserve: the likely growth at whichever horizon it is highest.
     pub fn peak(&self) -> u64 {
-        let likely = |c: &Change| c.most.min(c.mean + (CAUTION * (c.variance as f64).sqrt()) as i64);
-        self.0.iter().map(likely).fold(0, i64::max) as u64
+        let likely_growth = |change: &Change| {
+            let bad_luck = (SAFETY_STD_DEVS * (change.variance as f64).sqrt()) as i64;
+            (change.mean + bad_luck).min(change.if_none_ends)
+        };
+        self.0.iter().map(likely_growth).fold(0, i64::max) as u64
     }
 }
 
 impl AddAssign<&Self> for GrowthForecast {
     fn add_assign(&mut self, other: &Self) {
-        for (a, b) in self.0.iter_mut().zip(&other.0) {
-            *a = Change { most: a.most + b.most, mean: a.mean + b.mean, variance: a.variance + b.variance };
+        for (sum, change) in self.0.iter_mut().zip(&other.0) {
+            sum.if_none_ends += change.if_none_ends;
+            sum.mean += change.mean;
+            sum.variance += change.variance;
         }
     }
 }
 
 impl SubAssign<&Self> for GrowthForecast {
     fn sub_assign(&mut self, other: &Self) {
-        for (a, b) in self.0.iter_mut().zip(&other.0) {
-            *a = Change { most: a.most - b.most, mean: a.mean - b.mean, variance: a.variance - b.variance };
+        for (sum, change) in self.0.iter_mut().zip(&other.0) {
+            sum.if_none_ends -= change.if_none_ends;
+            sum.mean -= change.mean;
+            sum.variance -= change.variance;
         }
     }
 }

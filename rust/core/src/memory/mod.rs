@@ -1,4 +1,14 @@
-pub(crate) mod cost;
-pub(crate) mod growth;
-pub(crate) mod reserve;
-pub(crate) mod spec;
+//! KV arithmetic: what a backend can hold, what a request takes now, and what it may take later.
+
+mod cost;
+mod footprint;
+mod growth;
+mod reserve;
+mod spec;
+
+pub use cost::CostModel;
+pub(crate) use footprint::Footprint;
+pub(crate) use growth::GrowthForecast;
+pub(crate) use reserve::{OutputForecast, OutputReserve};
+pub use spec::BackendSpec;
+pub(crate) use spec::PromptLimit;

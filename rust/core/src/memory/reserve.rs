@@ -1,73 +1,94 @@
-//! The output to hold room for.
+//! How many more output tokens of one request to reserve memory for.
 
+use super::spec::BackendSpec;
 use crate::config::{Admission, Config, Mechanism};
-use crate::memory::growth::{HORIZONS, Survival};
-use crate::memory::spec::BackendSpec;
-use crate::predict::output_length::OutputLengths;
+use crate::predict::{HORIZON_TOKENS, OutputLengths, Survival};
 use crate::request::Request;
 
-/// The reserve for a request with no output limit. It rolls forward as tokens stream.
-const OPEN_RESERVE: u32 = 1024;
-/// Predictive admission looks no further ahead than this many tokens.
-const FURTHEST: u32 = HORIZONS[HORIZONS.len() - 1];
+/// The reserve for a request with no output limit. It rolls forward as the output grows.
+const UNLIMITED_OUTPUT_RESERVE_TOKENS: u64 = 1024;
+/// That reserve is at most the longest possible sequence divided by this, for the sake of tiny KV caches.
+const UNLIMITED_OUTPUT_SEQUENCE_DIVISOR: u64 = 4;
+const LAST_HORIZON_TOKENS: u32 = HORIZON_TOKENS[HORIZON_TOKENS.len() - 1];
 
-/// The further output of each sequence of a request.
+/// The further output of each sequence of a request, on one backend.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct OutputReserve {
-    pub most: u32,
-    /// How much of that it may have produced already, unseen.
-    pub unseen: u32,
-    /// `None` if all of `most` is held from the start.
-    pub survival: Option<Survival>,
+    /// The most further tokens that memory is reserved for.
+    pub(super) max_tokens: u32,
+    /// How many of those the engine may have generated already, without the gateway having seen them.
+    pub(super) unseen_tokens: u32,
+    /// `None` under strict admission, which reserves all of `max_tokens` from the start.
+    pub(super) survival: Option<Survival>,
 }
 
-/// What is known of a request that has produced `so_far`, whichever backend it is on.
+impl OutputReserve {
+    /// The expected further tokens, up to `max_tokens`.
+    pub fn expected_tokens(&self) -> u32 {
+        let Some(survival) = self.survival else { return self.max_tokens };
+        let (mut expected, mut start) = (0.0, 0);
+        for (horizon, chance) in HORIZON_TOKENS.into_iter().zip(survival) {
+            let end = horizon.min(self.max_tokens);
+            expected += (end - start) as f32 * chance;
+            start = end;
+        }
+        expected as u32
+    }
+}
+
+/// What is expected of a request's further output, whichever backend it runs on.
 #[derive(Clone, Copy)]
 pub(crate) struct OutputForecast<'a> {
     request: &'a Request,
-    so_far: u32,
+    output_so_far: u32,
     survival: Option<Survival>,
 }
 
 impl<'a> OutputForecast<'a> {
-    pub fn new(config: &Config, lengths: Option<&OutputLengths>, request: &'a Request, so_far: u32) -> Self {
+    pub fn new(
+        config: &Config,
+        lengths: Option<&OutputLengths>,
+        request: &'a Request,
+        output_so_far: u32,
+    ) -> Self {
         let survival = (config.admission != Admission::Strict).then(|| {
-            let lengths = lengths.filter(|_| config.uses(Mechanism::LearnedLengths));
-            lengths.map_or([1.0; HORIZONS.len()], |lengths| lengths.survival(so_far, request.min_tokens))
-        });
-        Self { request, so_far, survival }
-    }
-
-    /// `progress_lag_tokens` is from `Backend::progress_lag_tokens`. Without one, the request is not counted on to end at its limit.
-    pub fn reserve(&self, spec: &BackendSpec, progress_lag_tokens: Option<u32>) -> OutputReserve {
-        let left = spec.max_tokens(self.request).map(|limit| limit.saturating_sub(self.so_far));
-        let most = left.unwrap_or(u64::from(OPEN_RESERVE).min(spec.sequence_limit() / 4) as u32);
-        let Some(mut survival) = self.survival else {
-            return OutputReserve { most, unseen: 0, survival: None };
-        };
-        // A reply that shows nothing may be well behind or ahead of where the time puts it.
-        let doubt = progress_lag_tokens.map(|progress_lag_tokens| {
-            if self.request.stream {
-                progress_lag_tokens
-            } else {
-                progress_lag_tokens.saturating_add(self.so_far / 2)
+            match lengths.filter(|_| config.uses(Mechanism::LearnedLengths)) {
+                Some(lengths) => lengths.survival(output_so_far, request.min_tokens),
+                None => [1.0; HORIZON_TOKENS.len()],
             }
         });
-        if let Some((left, doubt)) = left.filter(|&left| left > 0).zip(doubt) {
-            let left = left.saturating_add(doubt);
-            for (chance, &before) in survival[1..].iter_mut().zip(&HORIZONS) {
-                *chance *= f32::from(left > before);
+        Self { request, output_so_far, survival }
+    }
+
+    /// The reserve on one backend.
+    ///
+    /// `progress_lag_tokens` is how far the ledger may be behind the request's true output there. If that is
+    /// unknown, so is the moment at which the request reaches its limit, and it is not counted on to end.
+    pub fn reserve(&self, spec: &BackendSpec, progress_lag_tokens: Option<u32>) -> OutputReserve {
+        let tokens_left = spec.max_tokens(self.request).map(|limit| limit.saturating_sub(self.output_so_far));
+        let max_tokens = tokens_left.unwrap_or_else(|| {
+            UNLIMITED_OUTPUT_RESERVE_TOKENS.min(spec.sequence_limit() / UNLIMITED_OUTPUT_SEQUENCE_DIVISOR)
+                as u32
+        });
+        let Some(mut survival) = self.survival else {
+            return OutputReserve { max_tokens, unseen_tokens: 0, survival: None };
+        };
+        // The output of a reply that is not streamed is inferred from the time, and may be off by half.
+        let inference_error = if self.request.stream { 0 } else { self.output_so_far / 2 };
+        let uncertain_tokens = progress_lag_tokens.map(|lag| lag.saturating_add(inference_error));
+        if let Some((left @ 1.., uncertain)) = tokens_left.zip(uncertain_tokens) {
+            // The request has certainly ended by any horizon that lies past its limit.
+            let latest_end = left.saturating_add(uncertain);
+            for (chance, &horizon_before) in survival[1..].iter_mut().zip(&HORIZON_TOKENS) {
+                if horizon_before >= latest_end {
+                    *chance = 0.0;
+                }
             }
         }
-        OutputReserve { most: most.min(FURTHEST), unseen: doubt.unwrap_or(most), survival: Some(survival) }
-    }
-}
-
-impl OutputReserve {
-    pub fn expected(&self) -> u32 {
-        let Some(survival) = self.survival else { return self.most };
-        let ends = HORIZONS.map(|ahead| ahead.min(self.most));
-        let widths = ends.iter().zip([0].iter().chain(&ends)).map(|(end, start)| (end - start) as f32);
-        widths.zip(survival).map(|(width, chance)| width * chance).sum::<f32>() as u32
+        OutputReserve {
+            max_tokens: max_tokens.min(LAST_HORIZON_TOKENS),
+            unseen_tokens: uncertain_tokens.unwrap_or(max_tokens),
+            survival: Some(survival),
+        }
     }
 }

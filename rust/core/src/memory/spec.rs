@@ -1,39 +1,40 @@
-//! What a backend can hold, and what a request takes of that.
+//! What the control plane has found out about a backend's capacity and limits.
 
 use serde::Deserialize;
 
-use crate::memory::cost::CostModel;
-use crate::memory::growth::GrowthForecast;
-use crate::memory::reserve::OutputReserve;
+use super::cost::CostModel;
 use crate::request::{Request, Route};
 
-/// How much an index remembers for a backend of unknown capacity.
-const DEFAULT_MEMORY: u64 = 1 << 20;
+/// How much the prefix index remembers for a backend of unknown capacity.
+const DEFAULT_CACHE_TOKENS: u64 = 1 << 20;
 
+/// One backend's fixed facts. `None` means unknown, and an unknown limit is not enforced.
 #[derive(Clone, Debug, Deserialize, PartialEq)]
 #[serde(default, deny_unknown_fields)]
 pub struct BackendSpec {
+    /// The replica's URL, followed by `#RANK` for one of several data-parallel ranks.
     pub name: String,
-    /// The base model, then its aliases and adapters. Empty if unknown: it is then tried with any.
+    /// The base model, then its aliases and LoRA adapters. If empty, the backend is tried with any model.
     pub models: Vec<String>,
-    /// The KV tokens that requests may hold, if known.
+    /// The KV tokens that running requests may take together.
     pub budget: Option<u64>,
-    /// The tokens of prefix that it can remember, where that is not the budget: more for an engine that
-    /// offloads its cache, and 0 for one with no prefix cache.
+    /// The tokens of prefix that the engine can keep cached, where that differs from the budget: more if it
+    /// offloads its cache to host memory, and 0 if it has no prefix cache.
     pub memory: Option<u64>,
     pub cost: CostModel,
-    /// The true cost is not known, and may be much less than `cost`.
+    /// `cost` is only an upper bound, and the true cost may be much less.
     pub cost_is_bound: bool,
-    /// Whether requests with a common prefix hold one copy of it.
+    /// Whether running requests with a common prefix use one copy of it.
     pub shares_prefixes: bool,
-    /// Prompt and output together.
+    /// The most tokens of prompt and output together: vLLM's `max_model_len`.
     pub context: Option<u64>,
-    /// The longest prompt that it accepts.
+    /// The longest prompt that the engine accepts, in tokens.
     pub max_prompt: Option<u64>,
+    /// The sequences that the engine runs at once: vLLM's `max_num_seqs`.
     pub max_sequences: Option<u32>,
-    /// The output limit that it gives a completion that names none.
+    /// The `max_tokens` that the engine gives a `/v1/completions` request that names none.
     pub completion_tokens: Option<u32>,
-    /// Seconds until it notices that a client has left: streamed, and not.
+    /// Seconds until the engine notices that a client has left: for a stream, and for any other request.
     pub abort_lag: (f64, f64),
 }
 
@@ -56,60 +57,54 @@ impl Default for BackendSpec {
     }
 }
 
+/// The longest prompt that can ever run on a backend.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct PromptLimit {
+    pub tokens: u64,
+    /// The KV cache is what sets the limit, being smaller than the model's context.
+    pub by_kv_cache: bool,
+}
+
 impl BackendSpec {
-    /// The longest prompt that can ever run here, and whether the pool is what limits it.
-    pub(crate) fn prompt_limit(&self) -> (u64, bool) {
-        let pool = self.budget.and_then(|budget| budget.checked_div(self.cost.linear)).unwrap_or(u64::MAX);
-        let context = self.max_prompt.unwrap_or(u64::MAX);
-        (pool.min(context), pool < context)
+    /// Empty if the backend's models are unknown.
+    pub(crate) fn base_model(&self) -> &str {
+        self.models.first().map_or("", String::as_str)
     }
 
-    /// The most tokens that one sequence can reach.
+    pub(crate) fn prompt_limit(&self) -> PromptLimit {
+        let by_budget =
+            self.budget.and_then(|budget| budget.checked_div(self.cost.linear)).unwrap_or(u64::MAX);
+        let by_context = self.max_prompt.unwrap_or(u64::MAX);
+        PromptLimit { tokens: by_budget.min(by_context), by_kv_cache: by_budget < by_context }
+    }
+
+    /// The most tokens that one sequence can reach, prompt and output together.
     pub(crate) fn sequence_limit(&self) -> u64 {
         self.context.unwrap_or(u64::MAX).min(self.budget.unwrap_or(u64::MAX))
     }
 
-    /// The output limit of each sequence as this engine will see it, if the request has one.
+    /// The output limit that this engine will apply to each of the request's sequences, if any.
     pub(crate) fn max_tokens(&self, request: &Request) -> Option<u32> {
         request.max_tokens.or(self.completion_tokens.filter(|_| request.route == Route::Completions))
     }
 
-    /// What a prompt and its outputs hold beyond the pieces in the index. `shared` is how much of the
-    /// prompt other requests had pinned already.
-    pub(crate) fn private(&self, prompt: u64, shared: u64, output: u64, n: u32) -> u64 {
-        let limit = self.sequence_limit();
-        let whole = self.cost.forks(prompt.min(limit), output.min(limit.saturating_sub(prompt)), n.into());
-        if !self.shares_prefixes {
-            return whole;
-        }
-        // The index counts the prompt once. Of a shared start, the engine shares whole blocks only.
-        (whole + self.cost.linear * shared - self.cost.shared(shared))
-            .saturating_sub(self.cost.linear * prompt)
+    pub(crate) fn abort_lag_seconds(&self, request: &Request) -> f64 {
+        let (streamed, not_streamed) = self.abort_lag;
+        if request.stream { streamed } else { not_streamed }
     }
 
-    /// The further memory that one prompt's sequences may take. `shared` is as for `private`.
-    pub(crate) fn outlook(
-        &self,
-        prompt: u64,
-        shared: u64,
-        output: u64,
-        n: u32,
-        reserve: &OutputReserve,
-    ) -> GrowthForecast {
-        let now = self.private(prompt, shared, output, n);
-        let all = self.private(prompt, shared, output + u64::from(reserve.most), n) - now;
-        let Some(survival) = &reserve.survival else { return GrowthForecast::certain(all) };
-        let own_prompt =
-            if self.shares_prefixes { self.cost.linear * prompt.saturating_sub(shared) } else { 0 };
-        let a_token = u64::from(n) * self.cost.growth(prompt + output);
-        let growth = |ahead: u32| match ahead.saturating_add(reserve.unseen) {
-            ahead if ahead < reserve.most => all.min(a_token * u64::from(ahead)),
-            _ => all,
-        };
-        GrowthForecast::new(survival, now + own_prompt, growth)
+    pub(crate) fn has_prefix_cache(&self) -> bool {
+        self.memory != Some(0)
     }
 
-    pub(crate) fn memory(&self) -> u64 {
-        self.memory.or(self.budget).unwrap_or(DEFAULT_MEMORY)
+    /// The KV tokens of running and cached prefixes together that the engine can keep.
+    pub(crate) fn cache_tokens(&self) -> u64 {
+        self.memory.or(self.budget).unwrap_or(DEFAULT_CACHE_TOKENS)
+    }
+
+    /// The KV tokens that `prompt_tokens` take as pinned pieces of the prefix index. On an engine that shares
+    /// no prefixes this is 0, and each request's whole prompt counts as its private memory instead.
+    pub(crate) fn pinned_cost(&self, prompt_tokens: u64) -> u64 {
+        if self.shares_prefixes { self.cost.linear * prompt_tokens } else { 0 }
     }
 }

@@ -1,85 +1,110 @@
-//! Whether a backend that has the memory for a request should be given it yet.
+//! Whether a backend that has the memory for a job should be given it yet.
 //!
 //! Work that waits in the gateway can still go elsewhere, or give way to a more urgent request. Work that
-//! waits in an engine cannot. So an engine gets just enough to stay busy.
+//! waits in an engine cannot. So an engine is given just enough to stay busy.
 
-use crate::Time;
-use crate::backend::state::Backend;
+use crate::backend::{Backend, Pacer};
 use crate::config::{Config, Mechanism};
-use crate::queue::lanes::Waiter;
+use crate::queue::Waiter;
+use crate::time::Time;
 
-/// The prefill that an engine may have in hand: this many of its steps, and at least this many seconds.
-const LEAD_STEPS: f64 = 3.0;
-const LEAST_LEAD: f64 = 0.1;
-/// When a queue has stood for long, and no one has a target, full batches matter more than a late choice.
-/// The lead then grows by this share of that time, up to this many times itself.
-const DEEPENING: (f64, f64) = (0.1, 3.0);
-/// The share of the token gap to use up. The rest absorbs the bursts.
-const GAP_USED: f64 = 0.88;
-/// A backend too slow for the token gap even when empty is held to this multiple of its own step.
-const LEAST_GAP: f64 = 1.6;
-const LEAST_PREFILL_SHARE: f64 = 0.15;
-/// Unused time for prefill is saved up for this many steps: about the life of a short reply.
-const BURST_STEPS: f64 = 50.0;
-/// Between gateways, a second of rank is worth this much of a backend's time, up to this share of a burst.
-const HEAD_START: (f64, f64) = (0.25, 0.6);
+/// The prefill backlog that an engine may have: the time of this many of its steps, and at least the minimum.
+const BACKLOG_STEPS: f64 = 3.0;
+const MIN_BACKLOG_SECONDS: f64 = 0.1;
+/// When the queue has not been empty for long and no one has a target, full batches matter more than a late
+/// choice of backend. The allowed backlog then grows by this fraction of that time, by at most this multiple.
+const EXTRA_BACKLOG_PER_QUEUED_SECOND: f64 = 0.1;
+const MAX_EXTRA_BACKLOG_MULTIPLE: f64 = 3.0;
 
-/// `queued_for` is how long it has been since no one was waiting.
-pub(crate) fn is_ready(
-    config: &Config,
-    backend: &Backend,
-    waiter: &Waiter,
-    now: Time,
-    queued_for: f64,
-) -> bool {
-    let mut lead = (LEAD_STEPS * backend.first_token_seconds(0.0)).max(LEAST_LEAD);
-    if config.ttft_targets.is_empty() {
-        lead += (DEEPENING.0 * queued_for).min(DEEPENING.1 * lead);
+/// The pacer aims for this fraction of the token-gap target. The rest absorbs bursts.
+const TOKEN_GAP_USED_FRACTION: f64 = 0.88;
+/// A backend too slow for the token-gap target even when empty is held to this multiple of its own step.
+const MIN_TOKEN_GAP_STEPS: f64 = 1.6;
+/// However slow decoding is, prefill gets this fraction of a backend's time.
+const MIN_PREFILL_FRACTION: f64 = 0.15;
+/// Between sibling gateways, each second since a job's effective arrival lets it start this many seconds early,
+/// up to this fraction of the pacer's burst.
+const HEAD_START_PER_SECOND_WAITED: f64 = 0.25;
+const MAX_HEAD_START_BURST_FRACTION: f64 = 0.6;
+
+/// What holds for every job and backend during one pass over the queue.
+#[derive(Clone, Copy)]
+pub(crate) struct Conditions<'a> {
+    pub config: &'a Config,
+    pub now: Time,
+    pub seconds_since_queue_was_empty: f64,
+    /// The state store is out of reach, so a lease that is too small cannot grow.
+    pub leases_are_fixed: bool,
+}
+
+impl Conditions<'_> {
+    /// A quick test, with no prompt matched, of whether the backend might take any job of the waiter's pool.
+    pub fn has_an_opening(&self, backend: &Backend, waiter: &Waiter) -> bool {
+        backend.health().is_healthy()
+            && (!self.config.admission.holds_requests()
+                || backend.sequences() == 0
+                || backend.has_slots_for(1) && self.engine_is_ready(backend, waiter))
     }
-    let backlogged = backend.speed.prefill(backend.speed.backlog(now)) > lead;
-    // An engine that queues requests for want of an adapter slot can still run those of a loaded adapter.
-    let queueing = backend.feedback.hold_at(now).is_some_and(|most| backend.sequences >= most)
-        && !(config.uses(Mechanism::AdapterAffinity) && backend.runs(waiter.adapter));
-    !(backlogged && config.uses(Mechanism::BacklogGate) || queueing && config.uses(Mechanism::EngineFeedback))
-}
 
-/// Whether a request with a target could still meet it there, and leave the running streams their pace.
-pub(crate) fn is_in_time(
-    config: &Config,
-    backend: &Backend,
-    waiter: &Waiter,
-    uncached: u64,
-    now: Time,
-) -> bool {
-    let Some(target) = waiter.target else { return true };
-    let first_token = backend.first_token_seconds(backend.speed.backlog(now) + uncached as f64);
-    let paced = backend.paced_until > now + head_start(backend, waiter, now)
-        || backend.step_seconds() > token_gap(config, backend);
-    let late = !target.wait_only && now + first_token > waiter.job.arrived + target.seconds;
-    !(late || paced && config.uses(Mechanism::Pacing))
-}
-
-/// How early a request may take a paced backend's next turn, where gateways compete for it. Their copies of
-/// the pace differ a little, and the one that is ahead would otherwise take every turn, even for costly work.
-fn head_start(backend: &Backend, waiter: &Waiter, now: Time) -> f64 {
-    if backend.lease.is_none() {
-        return 0.0;
+    /// Whether the engine would start on the job soon, rather than keep it in a queue of its own.
+    pub(super) fn engine_is_ready(&self, backend: &Backend, waiter: &Waiter) -> bool {
+        !self.has_prefill_backlog(backend) && !self.engine_is_queueing(backend, waiter)
     }
-    let most = HEAD_START.1 * BURST_STEPS * backend.speed.step(0.0);
-    (HEAD_START.0 * (now - waiter.rank)).min(most).max(-most)
+
+    fn has_prefill_backlog(&self, backend: &Backend) -> bool {
+        let mut allowed_seconds = (BACKLOG_STEPS * backend.first_token_seconds(0.0)).max(MIN_BACKLOG_SECONDS);
+        if self.config.ttft_targets.is_empty() {
+            let extra = EXTRA_BACKLOG_PER_QUEUED_SECOND * self.seconds_since_queue_was_empty;
+            allowed_seconds += extra.min(MAX_EXTRA_BACKLOG_MULTIPLE * allowed_seconds);
+        }
+        let backlog_seconds = backend.speed().prefill_seconds(backend.backlog_tokens(self.now));
+        self.config.uses(Mechanism::BacklogGate) && backlog_seconds > allowed_seconds
+    }
+
+    fn engine_is_queueing(&self, backend: &Backend, waiter: &Waiter) -> bool {
+        // An engine that queues requests for want of an adapter slot can still run those of a loaded adapter.
+        let has_its_adapter = self.config.uses(Mechanism::AdapterAffinity)
+            && waiter.adapter.is_some_and(|adapter| backend.is_running(adapter));
+        self.config.uses(Mechanism::EngineFeedback)
+            && backend.feedback().is_queueing_at(self.now, backend.sequences())
+            && !has_its_adapter
+    }
+
+    /// Whether a job would meet its TTFT target on the backend, and leave the running streams their token gap.
+    /// A job with no target always does.
+    pub(super) fn meets_targets(&self, backend: &Backend, waiter: &Waiter, uncached_tokens: u64) -> bool {
+        let Some(target) = waiter.target else { return true };
+        let first_token =
+            backend.first_token_seconds(backend.backlog_tokens(self.now) + uncached_tokens as f64);
+        let would_be_late = !target.wait_only && self.now + first_token > waiter.job.arrived + target.seconds;
+        let would_slow_streams = !backend.pacer().allows(self.now + self.head_start_seconds(backend, waiter))
+            || backend.step_seconds() > token_gap_seconds(self.config, backend);
+        !(would_be_late || would_slow_streams && self.config.uses(Mechanism::Pacing))
+    }
+
+    /// How early a job may take a paced backend's next turn, where sibling gateways compete for it. Their copies
+    /// of the pacer differ a little, and the gateway that is ahead would otherwise take every turn, even for a
+    /// costly job. A costly job's effective arrival lies in the future, so its head start is negative.
+    fn head_start_seconds(&self, backend: &Backend, waiter: &Waiter) -> f64 {
+        if backend.lease().is_none() {
+            return 0.0;
+        }
+        let limit = MAX_HEAD_START_BURST_FRACTION * Pacer::burst_seconds(backend.speed());
+        (HEAD_START_PER_SECOND_WAITED * (self.now - waiter.effective_arrival)).min(limit).max(-limit)
+    }
 }
 
-/// The seconds of a backend's time that `uncached` tokens use up. Prefill stalls decoding, so it may take
-/// only the share of time that still leaves running streams their token gap.
-pub(crate) fn pace_of(config: &Config, backend: &Backend, now: Time, uncached: u64) -> f64 {
-    let share = (1.0 - backend.step_seconds() / token_gap(config, backend)).max(LEAST_PREFILL_SHARE);
-    backend.speed.stall(f64::from(backend.joined_at < now), uncached as f64) / share
+/// The seconds by which a prefill of `uncached_tokens` moves the backend's pacer on. Prefill stalls decoding,
+/// so it may take only the fraction of time that still leaves running streams their token gap.
+pub(crate) fn pace_seconds(config: &Config, backend: &Backend, now: Time, uncached_tokens: u64) -> f64 {
+    let decode_fraction = backend.step_seconds() / token_gap_seconds(config, backend);
+    let prefill_fraction = (1.0 - decode_fraction).max(MIN_PREFILL_FRACTION);
+    let new_batches = f64::from(backend.prefill().starts_a_batch(now));
+    backend.speed().stall_seconds(new_batches, uncached_tokens as f64) / prefill_fraction
 }
 
-pub(crate) fn pace(backend: &mut Backend, now: Time, seconds: f64) {
-    backend.paced_until = backend.paced_until.max(now - BURST_STEPS * backend.speed.step(0.0)) + seconds;
-}
-
-fn token_gap(config: &Config, backend: &Backend) -> f64 {
-    GAP_USED * config.token_gap_target.max(LEAST_GAP * backend.speed.step(0.0))
+/// The mean time between tokens that the pacer aims for on this backend.
+fn token_gap_seconds(config: &Config, backend: &Backend) -> f64 {
+    let achievable = MIN_TOKEN_GAP_STEPS * backend.speed().step_seconds(0.0);
+    TOKEN_GAP_USED_FRACTION * config.token_gap_target.max(achievable)
 }

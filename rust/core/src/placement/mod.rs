@@ -1,2 +1,17 @@
-pub(crate) mod gates;
-pub(crate) mod offer;
+//! Chooses the backend for one waiting job, or finds that it should wait on. Nothing here changes a backend.
+//!
+//! 1. `eligibility` lists the backends that could ever run the job.
+//! 2. `offer` works out for each whether the job fits now, with the help of `gates`.
+//! 3. `score` puts a cost on each offer.
+//! 4. `choice` takes the cheapest that is admissible.
+
+mod choice;
+mod eligibility;
+mod gates;
+mod offer;
+mod score;
+
+pub(crate) use choice::{Choice, choose, reason_for};
+pub(crate) use eligibility::find_eligible;
+pub(crate) use gates::{Conditions, pace_seconds};
+pub(crate) use offer::Offer;

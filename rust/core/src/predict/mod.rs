@@ -1,3 +1,9 @@
-pub(crate) mod output_length;
-pub(crate) mod speed;
-pub(crate) mod tokens;
+//! What kvgate learns from traffic: tokens in a prompt, the length of outputs, and a backend's speed.
+
+mod output_length;
+mod speed;
+mod tokens;
+
+pub(crate) use output_length::{HORIZON_TOKENS, OutputLengths, Survival};
+pub(crate) use speed::{SpeedModel, SpeedWeights, Work};
+pub(crate) use tokens::TokenEstimator;

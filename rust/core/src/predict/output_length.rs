@@ -1,68 +1,87 @@
-//! Learns how long outputs run, as the chance of ending in each of a series of ranges.
+//! Learns how long outputs run: a censored survival estimate, in the manner of a life table.
 //!
-//! A request counts for every range that it gets through, so one that is still running, was cancelled
-//! or hit its limit is evidence too. Counting finished requests alone would be biased short.
+//! Lengths are divided into ranges, and each range keeps the fraction of the outputs that ended in it. An
+//! output counts in every range that it gets through, so one that is still running, was cancelled or hit its
+//! limit is evidence too. Counting only finished outputs would be biased towards short ones.
 
 use std::sync::LazyLock;
 
-use crate::memory::growth::{HORIZONS, Survival};
+/// The distances ahead, in output tokens, at which a request's future is forecast.
+pub(crate) const HORIZON_TOKENS: [u32; 8] = [8, 16, 32, 64, 128, 256, 512, 1024];
+
+/// For each horizon, the chance that a request is still running when it reaches the horizon before that one.
+/// The first entry is therefore always 1.
+pub(crate) type Survival = [f32; HORIZON_TOKENS.len()];
 
 const RANGES: usize = 36;
-/// Where each range ends: every one is 1.41 times the last.
-static EDGES: LazyLock<[f32; RANGES]> =
+/// The length in tokens at which each range ends: 4 for the first, and then 1.41 times the one before.
+static RANGE_ENDS: LazyLock<[f32; RANGES]> =
     LazyLock::new(|| std::array::from_fn(|range| (4.0 * 2f32.powf(range as f32 / 2.0)).round()));
-/// Imagined requests that got through every range, so that no evidence means the full reserve.
-const PRIOR: f32 = 3.0;
-/// A range remembers about this many requests.
-const MEMORY: f32 = 200.0;
+/// Imagined outputs that got through every range. With no evidence, no output is expected to end early.
+const PRIOR_OUTPUTS: f32 = 3.0;
+/// A range remembers about this many of the latest outputs, so that the estimate follows a change.
+const REMEMBERED_OUTPUTS: f32 = 200.0;
+const MIN_OUTPUTS_FOR_EVIDENCE: f32 = 20.0;
 
+/// The output lengths of one model, or of one tenant's requests to it.
 #[derive(Clone, Debug)]
 pub(crate) struct OutputLengths {
-    entered: [f32; RANGES],
+    /// For each range, the outputs that got through it or ended in it.
+    observed: [f32; RANGES],
+    /// For each range, the outputs that ended in it.
     ended: [f32; RANGES],
 }
 
 impl Default for OutputLengths {
     fn default() -> Self {
-        Self { entered: [0.0; RANGES], ended: [0.0; RANGES] }
+        Self { observed: [0.0; RANGES], ended: [0.0; RANGES] }
     }
 }
 
 fn range_of(tokens: u32) -> usize {
-    EDGES.partition_point(|&edge| edge <= tokens as f32).min(RANGES - 1)
+    RANGE_ENDS.partition_point(|&end| end <= tokens as f32).min(RANGES - 1)
 }
 
 impl OutputLengths {
-    /// An output has grown from `from` tokens to `to`, and `stopped` there of its own accord or not.
+    /// Learns that an output has grown from `from` tokens to `to`. `stopped` says that the model itself ended
+    /// it there.
     pub fn observe(&mut self, from: u32, to: u32, stopped: bool) {
         let last = range_of(to);
         for range in range_of(from)..last + usize::from(stopped) {
-            let keep = (MEMORY / (self.entered[range] + 1.0)).min(1.0);
-            self.entered[range] = (self.entered[range] + 1.0) * keep;
-            self.ended[range] = (self.ended[range] + f32::from(range == last)) * keep;
+            let decay = (REMEMBERED_OUTPUTS / (self.observed[range] + 1.0)).min(1.0);
+            self.observed[range] = (self.observed[range] + 1.0) * decay;
+            self.ended[range] = (self.ended[range] + f32::from(range == last)) * decay;
         }
     }
 
     pub fn has_evidence(&self) -> bool {
-        self.entered[0] >= 20.0
+        self.observed[0] >= MIN_OUTPUTS_FOR_EVIDENCE
     }
 
-    /// The chances that an output which has reached `so_far` goes on. It cannot end before `at_least`.
-    pub fn survival(&self, so_far: u32, at_least: u32) -> Survival {
-        let (mut at, mut running) = (so_far.max(at_least) as f32, 1.0);
-        let mut range = range_of(so_far.max(at_least));
-        std::array::from_fn(|i| {
-            let stop = so_far as f32 + i.checked_sub(1).map_or(0.0, |before| HORIZONS[before] as f32);
-            while at < stop && range < RANGES {
-                let start = range.checked_sub(1).map_or(0.0, |before| EDGES[before]);
-                let ending = self.ended[range] / (self.entered[range] + PRIOR) / (EDGES[range] - start);
-                let next = EDGES[range].min(stop).max(at);
-                // Those that end in a range do so evenly over it.
-                running *= (1.0 - ending * (next - start)) / (1.0 - ending * (at - start));
-                (at, range) = (next, range + usize::from(next >= EDGES[range]));
+    /// The chances that an output of `so_far` tokens goes on. It cannot end before `min_tokens`.
+    pub fn survival(&self, so_far: u32, min_tokens: u32) -> Survival {
+        let mut length = so_far.max(min_tokens) as f32;
+        let mut range = range_of(so_far.max(min_tokens));
+        let mut chance = 1.0;
+        std::array::from_fn(|horizon| {
+            let ahead = horizon.checked_sub(1).map_or(0, |before| HORIZON_TOKENS[before]);
+            let goal = so_far as f32 + ahead as f32;
+            while length < goal && range < RANGES {
+                let next = RANGE_ENDS[range].min(goal).max(length);
+                chance *= self.survival_within(range, next) / self.survival_within(range, length);
+                length = next;
+                range += usize::from(next >= RANGE_ENDS[range]);
             }
-            running.clamp(0.0, 1.0)
+            chance.clamp(0.0, 1.0)
         })
+    }
+
+    /// The chance that an output which enters `range` reaches `length`. The outputs that end in a range are
+    /// taken to end evenly over it.
+    fn survival_within(&self, range: usize, length: f32) -> f32 {
+        let start = range.checked_sub(1).map_or(0.0, |before| RANGE_ENDS[before]);
+        let ending_fraction = self.ended[range] / (self.observed[range] + PRIOR_OUTPUTS);
+        1.0 - ending_fraction / (RANGE_ENDS[range] - start) * (length - start)
     }
 }
 

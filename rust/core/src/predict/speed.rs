@@ -1,129 +1,129 @@
-//! Learns how fast a backend is, and tracks the prefill that it has been given and not yet done.
+//! Learns how fast a backend prefills and decodes, from the timing of the replies that pass through.
 
-use crate::Time;
-use crate::math::kalman::KalmanFit;
+use crate::math::{KalmanFit, Prior};
 
-/// Seconds for each term of `Work`: start, standard deviation, floor. The start is a fast GPU's, so that an
-/// unknown backend is not held back.
-const PRIORS: [(f64, f64, f64); 5] =
-    [(0.005, 0.01, 0.0), (0.008, 0.03, 1e-6), (2e-8, 2e-7, 0.0), (2e-5, 3e-4, 1e-8), (0.0, 0.005, 0.0)];
-/// Prefill is assumed to drain a little faster than learned. If it drained slower than it can, the
-/// backend would only ever be seen to do that much, and the error would confirm itself.
-const OPTIMISM: f64 = 1.2;
-/// The share by which one timing is off, and by which a speed may change between two.
-const NOISE: f64 = 0.1;
-const DRIFT: f64 = 0.01;
+/// Seconds for each of: a request, a decode step, a token of context in a step, a token of prefill, and an
+/// admission batch. Sibling gateways exchange these, so their order is part of the stored format.
+pub(crate) type SpeedWeights = [f64; 5];
 
-/// A stretch of a backend's work.
+/// The means are those of a fast GPU, so that a backend of unknown speed is not held back.
+const PRIOR_WEIGHTS: [Prior; 5] = [
+    Prior { mean: 0.005, std_dev: 0.01, min: 0.0 },
+    Prior { mean: 0.008, std_dev: 0.03, min: 1e-6 },
+    Prior { mean: 2e-8, std_dev: 2e-7, min: 0.0 },
+    Prior { mean: 2e-5, std_dev: 3e-4, min: 1e-8 },
+    Prior { mean: 0.0, std_dev: 0.005, min: 0.0 },
+];
+const PREFILL_WEIGHT: usize = 3;
+/// A timing's standard deviation: this fraction of the measured and the predicted time together, and a floor.
+const TIMING_NOISE: f64 = 0.1;
+const MIN_TIMING_NOISE_SECONDS: f64 = 0.001;
+/// The fraction by which a weight may change between two timings.
+const WEIGHT_DRIFT: f64 = 0.01;
+const DECODE_SAMPLES_TO_KNOW_SPEED: u64 = 20;
+/// The work by which backends' speeds are compared.
+const REFERENCE_WORK: Work = Work {
+    requests: 0.0,
+    steps: 10.0,
+    context_tokens: 20_000.0,
+    prefill_tokens: 2000.0,
+    admission_batches: 0.0,
+};
+
+/// What a backend does in some stretch of time.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Work {
+    /// 1 if the stretch starts when a request is sent, and so includes its fixed overhead.
     pub requests: f64,
+    /// Decode steps.
     pub steps: f64,
-    /// The mean context of all its running sequences together.
-    pub context: f64,
-    pub prefill: f64,
-    /// Other requests that began meanwhile. SGLang stops decoding for a whole step to start any.
-    pub joins: f64,
+    /// The mean over the stretch of the contexts of all running sequences together. Each step reads them all.
+    pub context_tokens: f64,
+    pub prefill_tokens: f64,
+    /// How often other requests were started meanwhile, one or several together. SGLang stops decoding for a
+    /// whole step each time.
+    pub admission_batches: f64,
 }
 
 impl Work {
-    fn features(self) -> [f64; 5] {
-        [self.requests, self.steps, self.steps * self.context, self.prefill, self.joins]
+    fn features(self) -> SpeedWeights {
+        [
+            self.requests,
+            self.steps,
+            self.steps * self.context_tokens,
+            self.prefill_tokens,
+            self.admission_batches,
+        ]
     }
 }
 
+/// Predicts the seconds that one backend takes for some [`Work`], as a weighted sum of its parts.
 #[derive(Debug)]
-pub(crate) struct Speed {
+pub(crate) struct SpeedModel {
     fit: KalmanFit<5>,
-    pub samples: u64,
-    /// The samples that spanned several steps. First tokens alone say more of queues than of speed.
-    decodes: u64,
-    /// Prefill tokens ever handed over, and how many of them were done at `done_at`.
-    given: f64,
-    done: f64,
-    done_at: Time,
+    samples: u64,
+    /// The samples that spanned several decode steps. First tokens alone say more of queues than of speed.
+    decode_samples: u64,
 }
 
-impl Default for Speed {
+impl Default for SpeedModel {
     fn default() -> Self {
-        Self {
-            fit: KalmanFit::new(PRIORS),
-            samples: 0,
-            decodes: 0,
-            given: 0.0,
-            done: 0.0,
-            done_at: Time::START,
-        }
+        Self { fit: KalmanFit::new(PRIOR_WEIGHTS), samples: 0, decode_samples: 0 }
     }
 }
 
-impl Speed {
-    pub fn is_known(&self) -> bool {
-        self.decodes >= 20
+impl SpeedModel {
+    pub fn has_samples(&self) -> bool {
+        self.samples > 0
     }
 
-    pub fn learned(&self) -> Option<[f64; 5]> {
+    /// Whether enough has been timed for the predictions to be relied on.
+    pub fn is_known(&self) -> bool {
+        self.decode_samples >= DECODE_SAMPLES_TO_KNOW_SPEED
+    }
+
+    pub fn known_weights(&self) -> Option<SpeedWeights> {
         self.is_known().then(|| *self.fit.weights())
     }
 
-    pub fn adopt(&mut self, learned: [f64; 5]) {
-        self.fit.set_weights(learned);
+    /// Takes over the weights that a sibling gateway has learned.
+    pub fn adopt(&mut self, weights: SpeedWeights) {
+        self.fit.set_weights(weights);
     }
 
-    pub fn seconds(&self, work: Work) -> f64 {
-        self.fit.predict(&work.features())
+    pub fn prefill_seconds(&self, tokens: f64) -> f64 {
+        self.fit.weights()[PREFILL_WEIGHT] * tokens
     }
 
-    pub fn prefill(&self, tokens: f64) -> f64 {
-        self.fit.weights()[3] * tokens
+    pub fn step_seconds(&self, context_tokens: f64) -> f64 {
+        self.seconds(Work { steps: 1.0, context_tokens, ..Work::default() })
     }
 
-    /// Seconds for a typical request on an empty backend, by which backends are compared.
-    pub fn pace(&self) -> Option<f64> {
-        let typical = Work { steps: 10.0, context: 20_000.0, prefill: 2000.0, ..Work::default() };
-        self.is_known().then(|| self.seconds(typical))
+    /// From sending a request to its first token, with `prefill_tokens` to do first, its own included.
+    pub fn first_token_seconds(&self, context_tokens: f64, prefill_tokens: f64) -> f64 {
+        self.seconds(Work { requests: 1.0, steps: 1.0, context_tokens, prefill_tokens, ..Work::default() })
     }
 
-    /// How long running streams stand still while requests join them.
-    pub fn stall(&self, joins: f64, prefill: f64) -> f64 {
-        self.seconds(Work { prefill, joins, ..Work::default() })
+    /// How long running streams stand still while other requests are started and prefilled.
+    pub fn stall_seconds(&self, admission_batches: f64, prefill_tokens: f64) -> f64 {
+        self.seconds(Work { prefill_tokens, admission_batches, ..Work::default() })
     }
 
-    pub fn step(&self, context: f64) -> f64 {
-        self.seconds(Work { steps: 1.0, context, ..Work::default() })
+    /// The time for a fixed, typical piece of work, by which backends are compared.
+    pub fn reference_seconds(&self) -> Option<f64> {
+        self.is_known().then(|| self.seconds(REFERENCE_WORK))
     }
 
+    /// Learns that `work` took `seconds`.
     pub fn observe(&mut self, work: Work, seconds: f64) {
-        // The noise grows with the surprise, so one stall moves the weights little.
-        let noise = NOISE * (seconds + self.seconds(work)) + 0.001;
-        self.fit.observe(&work.features(), seconds, noise, DRIFT);
+        // The noise grows with the measured time, so that one long stall moves the weights little.
+        let noise = TIMING_NOISE * (seconds + self.seconds(work)) + MIN_TIMING_NOISE_SECONDS;
+        self.fit.observe(&work.features(), seconds, noise, WEIGHT_DRIFT);
         self.samples += 1;
-        self.decodes += u64::from(work.steps > 1.0);
+        self.decode_samples += u64::from(work.steps > 1.0);
     }
 
-    /// Prefill tokens done so far: what first tokens have shown, and then the learned speed.
-    pub fn done(&self, now: Time) -> f64 {
-        let since = (now - self.done_at).max(0.0);
-        (self.done + OPTIMISM * since / self.prefill(1.0)).min(self.given)
-    }
-
-    pub fn backlog(&self, now: Time) -> f64 {
-        self.given - self.done(now)
-    }
-
-    /// Hands over prefill, and returns the value of `done` at which it will be through.
-    pub fn give(&mut self, now: Time, tokens: f64) -> f64 {
-        if self.backlog(now) == 0.0 {
-            (self.done, self.done_at) = (self.given, now);
-        }
-        self.given += tokens;
-        self.given
-    }
-
-    /// A first token shows where the backend really is, since engines prefill in order of arrival.
-    pub fn reached(&mut self, at: Time, mark: f64) {
-        if mark > self.done {
-            (self.done, self.done_at) = (mark, at);
-        }
+    fn seconds(&self, work: Work) -> f64 {
+        self.fit.predict(&work.features())
     }
 }

@@ -1,37 +1,61 @@
-//! Estimates tokens from what a prompt is made of, and learns each model's tokenizer from the engine.
+//! Estimates a prompt's tokens from its counts of words, digits and so on, without running a tokenizer.
+//!
+//! A tokenizer would cost many times all else that the gateway does for a request. The weight of each count
+//! is learned for each model from the engine's own figures: `usage`, and sampled `/tokenize` calls.
 
-use crate::math::kalman::KalmanFit;
+use crate::math::{KalmanFit, Prior};
 use crate::request::{FEATURES, Feature, Prompt};
 
-/// Tokens for one of each `Feature`: start, standard deviation, floor. The text rows lie between fits
-/// to an English-centred tokenizer (SmolLM2) and a multilingual one (XLM-R).
-const PRIORS: [(f64, f64, f64); FEATURES] = [
-    (0.05, 0.04, 0.005),
-    (0.85, 0.25, 0.05),
-    (0.6, 0.3, 0.0),
-    (1.0, 0.4, 0.1),
-    (0.7, 0.3, 0.05),
-    (0.6, 0.3, 0.1),
-    (1.1, 0.6, 0.2),
-    (2.0, 1.0, 0.5),
-    (5.0, 2.0, 1.0),
-    (10.0, 20.0, 0.0),
-    (1000.0, 1500.0, 16.0),
-    (1.0, 0.0, 1.0),
+/// The tokens for one of each [`Feature`], in that order. The rows for text lie between fits to an
+/// English-centred tokenizer (SmolLM2) and a multilingual one (XLM-R).
+const TOKENS_PER_FEATURE: [Prior; FEATURES] = [
+    Prior { mean: 0.05, std_dev: 0.04, min: 0.005 }, // LettersAndSpaces
+    Prior { mean: 0.85, std_dev: 0.25, min: 0.05 },  // Words
+    Prior { mean: 0.6, std_dev: 0.3, min: 0.0 },     // Capitals
+    Prior { mean: 1.0, std_dev: 0.4, min: 0.1 },     // Digits
+    Prior { mean: 0.7, std_dev: 0.3, min: 0.05 },    // Marks
+    Prior { mean: 0.6, std_dev: 0.3, min: 0.1 },     // TwoByteChars
+    Prior { mean: 1.1, std_dev: 0.6, min: 0.2 },     // ThreeByteChars
+    Prior { mean: 2.0, std_dev: 1.0, min: 0.5 },     // FourByteChars
+    Prior { mean: 5.0, std_dev: 2.0, min: 1.0 },     // Messages
+    Prior { mean: 10.0, std_dev: 20.0, min: 0.0 },   // Chats
+    Prior { mean: 1000.0, std_dev: 1500.0, min: 16.0 }, // Media
+    Prior { mean: 1.0, std_dev: 0.0, min: 1.0 },     // TokenIds
 ];
+/// The fraction by which a weight may change between two counts.
+const WEIGHT_DRIFT: f64 = 0.002;
+/// The fraction by which one prompt's count strays from what its features predict.
+const TEXT_NOISE: f64 = 0.04;
+/// The same for a prompt with media. Images differ in size in ways that the gateway cannot see, and that
+/// must not unsettle the weights for text.
+const MEDIA_NOISE: f64 = 0.5;
+
+/// The relative error that is assumed before any count, and how many counts that assumption is worth.
+const PRIOR_ERROR: f64 = 0.1;
+const PRIOR_ERROR_SAMPLES: u64 = 4;
+/// The least weight that one count has in the running mean of the error.
+const MIN_ERROR_GAIN: f64 = 0.03;
+/// A shorter prompt's error is measured against this length, since a few tokens off are of no consequence.
+const MIN_TOKENS_FOR_ERROR: f64 = 50.0;
 const MAX_MARGIN: f64 = 0.5;
 
+/// A count that differs from the estimate by more than this factor is not of this text: the engine has cut
+/// the prompt, or made the figure up.
+const MAX_PLAUSIBLE_RATIO: f64 = 6.0;
+/// Added to the highest plausible count, for a chat template around a very short prompt.
+const MAX_PLAUSIBLE_TEMPLATE_TOKENS: f64 = 100.0;
+
+/// What has been learned of one model's tokenizer.
 #[derive(Clone, Debug)]
-pub struct TokenEstimator {
+pub(crate) struct TokenEstimator {
     fit: KalmanFit<FEATURES>,
-    /// A running mean of the relative error.
-    error: f64,
+    mean_relative_error: f64,
     samples: u64,
 }
 
 impl Default for TokenEstimator {
     fn default() -> Self {
-        Self { fit: KalmanFit::new(PRIORS), error: 0.1, samples: 0 }
+        Self { fit: KalmanFit::new(TOKENS_PER_FEATURE), mean_relative_error: PRIOR_ERROR, samples: 0 }
     }
 }
 
@@ -40,51 +64,58 @@ impl TokenEstimator {
         self.fit.predict(&features(prompt))
     }
 
-    /// The share by which the true count may well exceed `tokens`: the usual error, and more for a kind
-    /// of text that this model has not been seen to tokenize.
+    /// The fraction by which the true count may well exceed [`Self::tokens`]: the usual error, and more for
+    /// a kind of text that this model has not been seen to tokenize.
     pub fn margin(&self, prompt: &Prompt) -> f64 {
         if prompt.is_exact() {
             return 0.0;
         }
-        let x = features(prompt);
-        self.error.hypot(self.fit.std_dev(&x) / self.fit.predict(&x).max(1.0)).min(MAX_MARGIN)
+        let features = features(prompt);
+        let uncertainty = self.fit.std_dev(&features) / self.fit.predict(&features).max(1.0);
+        self.mean_relative_error.hypot(uncertainty).min(MAX_MARGIN)
     }
 
-    /// The tokens up to the end of each piece, scaled to come to `total`. Every piece costs at least one,
-    /// so a limit on tokens is a limit on pieces too.
-    pub fn spread(&self, prompt: &Prompt, total: u32) -> Vec<u32> {
+    /// The tokens from the prompt's start to the end of each piece, scaled to come to `total`.
+    ///
+    /// Every piece gets at least one token, so that a limit on tokens is a limit on pieces too.
+    pub fn piece_ends(&self, prompt: &Prompt, total: u32) -> Vec<u32> {
         let scale = f64::from(total) / self.tokens(prompt).max(f64::MIN_POSITIVE);
         let weights = self.fit.weights().map(|weight| weight as f32);
         let (mut sum, mut end) = (0.0, 0u32);
         let ends = prompt.counts.iter().map(|counts| {
-            sum += f64::from(counts.iter().zip(weights).map(|(&c, w)| f32::from(c) * w).sum::<f32>());
+            let terms = counts.iter().zip(weights).map(|(&count, weight)| f32::from(count) * weight);
+            sum += f64::from(terms.sum::<f32>());
             end = ((sum * scale + 0.5) as u32).max(end.saturating_add(1));
             end
         });
         ends.collect()
     }
 
-    /// Learns from the engine's own count.
+    /// Learns that the engine counted `tokens` in `prompt`.
     pub fn observe(&mut self, prompt: &Prompt, tokens: u32) {
-        let (truth, guess) = (f64::from(tokens), self.tokens(prompt));
+        let (counted, estimate) = (f64::from(tokens), self.tokens(prompt));
         let has_media = prompt.total(Feature::Media) > 0;
-        // A count that far off is not of this text: the engine cut the prompt, or made the figure up.
-        let plausible = tokens > 0 && (has_media || (guess / 6.0..guess * 6.0 + 100.0).contains(&truth));
-        if prompt.is_exact() || !plausible {
+        let plausible_counts =
+            estimate / MAX_PLAUSIBLE_RATIO..estimate * MAX_PLAUSIBLE_RATIO + MAX_PLAUSIBLE_TEMPLATE_TOKENS;
+        let is_plausible = tokens > 0 && (has_media || plausible_counts.contains(&counted));
+        if prompt.is_exact() || !is_plausible {
             return;
         }
         self.samples += 1;
-        // Images differ in size in ways that the gateway cannot see; that must not unsettle text prices.
-        let noise = if has_media { 0.5 * truth } else { 0.04 * truth + 1.0 };
-        self.fit.observe(&features(prompt), truth, noise, 0.002);
-        let error = ((guess - truth).abs() / truth.max(50.0)).min(MAX_MARGIN);
-        self.error += (error - self.error) * (1.0 / (self.samples + 4) as f64).max(0.03);
+        let noise = if has_media { MEDIA_NOISE * counted } else { TEXT_NOISE * counted + 1.0 };
+        self.fit.observe(&features(prompt), counted, noise, WEIGHT_DRIFT);
+
+        let error = ((estimate - counted).abs() / counted.max(MIN_TOKENS_FOR_ERROR)).min(MAX_MARGIN);
+        let gain = (1.0 / (self.samples + PRIOR_ERROR_SAMPLES) as f64).max(MIN_ERROR_GAIN);
+        self.mean_relative_error += (error - self.mean_relative_error) * gain;
     }
 
+    /// The recent mean relative error, once there has been a count to compare with.
     pub fn error(&self) -> Option<f64> {
-        (self.samples > 0).then_some(self.error)
+        (self.samples > 0).then_some(self.mean_relative_error)
     }
 
+    /// How many counts have been learned from.
     pub fn samples(&self) -> u64 {
         self.samples
     }
@@ -130,7 +161,7 @@ mod tests {
 
     #[test]
     fn pieces_add_up_to_the_total() {
-        let ends = TokenEstimator::default().spread(&prompt(&"word 12, 世界 ".repeat(999)), 7777);
+        let ends = TokenEstimator::default().piece_ends(&prompt(&"word 12, 世界 ".repeat(999)), 7777);
         assert_eq!(ends.last(), Some(&7777));
         assert!(ends.is_sorted_by(|a, b| a < b));
     }

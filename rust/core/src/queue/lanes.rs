@@ -1,208 +1,260 @@
-//! The requests that wait, in one lane for each class, tenant and model.
+//! The queue: one lane for each priority, tenant and pool.
 //!
-//! Lanes keep a long queue for one model or tenant from hiding the others. Between tenants the order is
-//! start-time fair queueing, in tokens of work.
+//! With one list, a long run of jobs for one model or tenant would hide the others behind it. With lanes, the
+//! first job of each is always in view.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Bound::{Excluded, Unbounded};
+use std::ops::Bound::{Excluded, Included, Unbounded};
 
 use foldhash::HashMap;
 
-use crate::Time;
+use super::fairness::TenantAccounts;
+use super::waiter::{LaneId, Waiter};
 use crate::config::Priority;
-use crate::ids::{BackendId, TenantId, TicketId};
-use crate::job::description::{Job, Price};
+use crate::ids::{PoolId, TicketId};
+use crate::math::RecentRate;
+use crate::time::Time;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct LaneId {
-    pub class: Priority,
-    pub tenant: TenantId,
-    pub pool: u64,
+/// The bounds of `Retry-After`, in seconds. OpenAI's clients ignore a value of more than a minute.
+const MIN_RETRY_AFTER: f64 = 1.0;
+const MAX_RETRY_AFTER: f64 = 60.0;
+/// A queue that has not moved lately is taken to drain at this many jobs a second.
+const MIN_DRAIN_RATE: f64 = 0.1;
+
+/// A job in a list that is sorted by some time. Equal times go in order of submission.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Timed {
+    time: Time,
+    ticket: TicketId,
 }
 
-/// Equal times go by ticket.
-pub(crate) type Place = (Time, TicketId);
-
-fn place(time: Time, ticket: TicketId) -> Place {
-    (time.truncated_to_microseconds(), ticket)
+impl Timed {
+    fn new(time: Time, ticket: TicketId) -> Self {
+        Self { time: time.truncated_to_microseconds(), ticket }
+    }
 }
 
-/// A request's place in the order of service: by class, then by its tenant's work so far, then by rank.
+/// A job's position in the order of service. The fields are compared in turn, and the least goes first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Turn {
-    class: Priority,
-    served: u64,
-    place: Place,
+    priority: Priority,
+    tenant_virtual_time: u64,
+    arrival: Timed,
     pub lane: LaneId,
 }
 
 impl Turn {
-    const FIRST: Self = Self {
-        class: Priority::High,
-        served: 0,
-        place: (Time::from_seconds(f64::NEG_INFINITY), TicketId::MIN),
-        lane: LaneId { class: Priority::High, tenant: TenantId::ANONYMOUS, pool: 0 },
-    };
-
     pub fn ticket(self) -> TicketId {
-        self.place.1
+        self.arrival.ticket
     }
 }
 
-/// A lane's class, its length and its last request.
-type Tail = (Priority, usize, Place);
-
-pub(crate) struct Waiter {
-    pub job: Job,
-    pub price: Price,
-    /// Its prompts as estimated on arrival.
-    pub tokens: u64,
-    pub lane: LaneId,
-    /// Its order in the lane: the arrival, put back for costly work under a target.
-    pub rank: Time,
-    pub deadline: Time,
-    pub target: Option<Target>,
-    /// The key of the backend that stores the response which it continues, and that response's tokens.
-    pub continues: Option<(BackendId, u32)>,
-    /// The key of its LoRA adapter.
-    pub adapter: Option<u64>,
-    /// The key of the backend that is being emptied for it.
-    pub claim: Option<BackendId>,
-}
-
-#[derive(Clone, Copy)]
-pub(crate) struct Target {
-    pub seconds: f64,
-    /// Its prefill alone would miss the target, so only its wait counts.
-    pub wait_only: bool,
+/// A lane's position in the order of refusal. The fields are compared in turn, and the greatest goes first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Tail {
+    priority: Priority,
+    lane_length: usize,
+    last_arrival: Timed,
 }
 
 #[derive(Default)]
-pub(crate) struct Lane {
-    pub order: BTreeSet<Place>,
-    pub tokens: u64,
-    /// Its entries in `heads` and `tails`.
+struct Lane {
+    /// By effective arrival.
+    jobs: BTreeSet<Timed>,
+    estimated_tokens: u64,
+    /// This lane's entries in `Queue::heads` and `Queue::tails`.
     listed: Option<(Turn, Tail)>,
 }
 
-#[derive(Default)]
-struct Share {
-    /// The tenant's work so far, on the virtual clock.
-    served: u64,
-    waiting: usize,
+/// What waits in one lane.
+pub(crate) struct LaneSize {
+    pub pool: PoolId,
+    pub jobs: usize,
+    pub prompt_tokens: u64,
 }
 
-#[derive(Default)]
+struct Entry {
+    waiter: Waiter,
+    /// What it added to its lane's total. The waiter's own price may be revised while it waits.
+    estimated_tokens: u64,
+}
+
+/// All waiting jobs, indexed by order of service, by order of refusal and by deadline.
 pub(crate) struct Queue {
-    pub waiters: HashMap<TicketId, Waiter>,
-    pub lanes: BTreeMap<LaneId, Lane>,
-    /// The first of each lane, by pool.
-    heads: BTreeSet<(u64, Turn)>,
+    entries: HashMap<TicketId, Entry>,
+    lanes: BTreeMap<LaneId, Lane>,
+    /// For each pool, the first job of each of its lanes.
+    heads: BTreeMap<PoolId, BTreeSet<Turn>>,
     tails: BTreeSet<Tail>,
-    deadlines: BTreeSet<Place>,
-    pub bytes: usize,
-    shares: HashMap<(Priority, TenantId), Share>,
-    /// For each class, the `served` of the tenant that was last let through. A tenant that starts to wait
-    /// starts from here, so being quiet earns no credit.
-    clocks: [u64; 3],
+    deadlines: BTreeSet<Timed>,
+    tenants: TenantAccounts,
+    body_bytes: usize,
+    last_ticket: TicketId,
+    last_empty_at: Time,
+    admissions: RecentRate,
 }
 
 impl Queue {
-    pub fn push(&mut self, ticket: TicketId, waiter: Waiter) {
-        let LaneId { class, tenant, .. } = waiter.lane;
-        let share = self.shares.entry((class, tenant)).or_default();
-        if share.waiting == 0 {
-            share.served = share.served.max(self.clocks[class as usize]);
+    pub fn new() -> Self {
+        Self {
+            entries: HashMap::default(),
+            lanes: BTreeMap::new(),
+            heads: BTreeMap::new(),
+            tails: BTreeSet::new(),
+            deadlines: BTreeSet::new(),
+            tenants: TenantAccounts::default(),
+            body_bytes: 0,
+            last_ticket: TicketId::MIN,
+            last_empty_at: Time::START,
+            admissions: RecentRate::default(),
         }
-        share.waiting += 1;
-        self.bytes += waiter.job.body_bytes;
-        let lane = self.lanes.entry(waiter.lane).or_default();
-        lane.order.insert(place(waiter.rank, ticket));
-        lane.tokens += waiter.tokens;
-        self.relist(waiter.lane);
-        self.deadlines.insert(place(waiter.deadline, ticket));
-        self.waiters.insert(ticket, waiter);
     }
 
-    pub fn remove(&mut self, ticket: TicketId) -> Option<Waiter> {
-        let waiter = self.waiters.remove(&ticket)?;
-        self.bytes -= waiter.job.body_bytes;
-        self.deadlines.remove(&place(waiter.deadline, ticket));
-        let lane = self.lanes.get_mut(&waiter.lane)?;
-        lane.order.remove(&place(waiter.rank, ticket));
-        lane.tokens -= waiter.tokens;
-        self.relist(waiter.lane);
-        self.shares.get_mut(&(waiter.lane.class, waiter.lane.tenant))?.waiting -= 1;
-        // Debts of tenants that have gone are forgiven before they can pile up.
-        if self.shares.len() > 2 * self.lanes.len() + 1024 {
-            self.shares.retain(|_, share| share.waiting > 0);
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    pub fn body_bytes(&self) -> usize {
+        self.body_bytes
+    }
+
+    /// For a queue that is not empty, how long it has been since it was.
+    pub fn seconds_since_empty(&self, now: Time) -> f64 {
+        now - self.last_empty_at
+    }
+
+    /// The whole seconds until the jobs that wait now will have been admitted, at the recent rate.
+    pub fn retry_after(&self, now: Time) -> u32 {
+        let seconds = self.len() as f64 / self.admissions.per_second(now).max(MIN_DRAIN_RATE);
+        seconds.ceil().clamp(MIN_RETRY_AFTER, MAX_RETRY_AFTER) as u32
+    }
+
+    /// Panics if the job is not waiting.
+    pub fn waiter(&self, ticket: TicketId) -> &Waiter {
+        &self.entries[&ticket].waiter
+    }
+
+    /// The fields that the queue is sorted by (lane, effective arrival and deadline) must not be changed.
+    pub fn waiter_mut(&mut self, ticket: TicketId) -> &mut Waiter {
+        &mut self.entries.get_mut(&ticket).expect("the job is waiting").waiter
+    }
+
+    pub fn push(&mut self, now: Time, waiter: Waiter) -> TicketId {
+        if self.is_empty() {
+            self.last_empty_at = now;
         }
+        self.last_ticket = self.last_ticket.next();
+        let (ticket, estimated_tokens) = (self.last_ticket, waiter.price.estimated_tokens);
+        self.tenants.job_entered(waiter.lane);
+        self.body_bytes += waiter.job.body_bytes;
+        let lane = self.lanes.entry(waiter.lane).or_default();
+        lane.jobs.insert(Timed::new(waiter.effective_arrival, ticket));
+        lane.estimated_tokens += estimated_tokens;
+        self.relist(waiter.lane);
+        self.deadlines.insert(Timed::new(waiter.deadline, ticket));
+        self.entries.insert(ticket, Entry { waiter, estimated_tokens });
+        ticket
+    }
+
+    /// Takes out a job that has been refused or whose client has left.
+    pub fn remove(&mut self, ticket: TicketId) -> Option<Waiter> {
+        let Entry { waiter, estimated_tokens } = self.entries.remove(&ticket)?;
+        self.body_bytes -= waiter.job.body_bytes;
+        self.deadlines.remove(&Timed::new(waiter.deadline, ticket));
+        let lane = self.lanes.get_mut(&waiter.lane).expect("every waiting job is in a lane");
+        lane.jobs.remove(&Timed::new(waiter.effective_arrival, ticket));
+        lane.estimated_tokens -= estimated_tokens;
+        self.relist(waiter.lane);
+        self.tenants.job_left(waiter.lane, self.lanes.len());
         Some(waiter)
     }
 
-    fn served(&self, lane: LaneId) -> u64 {
-        self.shares.get(&(lane.class, lane.tenant)).map_or(0, |share| share.served)
-    }
-
-    pub fn charge(&mut self, lane: LaneId, work: u64) {
-        if let Some(share) = self.shares.get_mut(&(lane.class, lane.tenant)) {
-            let clock = &mut self.clocks[lane.class as usize];
-            *clock = share.served.max(*clock);
-            share.served += work;
+    /// Takes out a job that is being admitted, and charges its tenant for `work_tokens`.
+    pub fn remove_admitted(&mut self, now: Time, ticket: TicketId, work_tokens: u64) -> Waiter {
+        let Waiter { job, lane, .. } = self.waiter(ticket);
+        let (lane, work) = (*lane, (work_tokens as f64 / job.share).ceil() as u64);
+        self.tenants.charge(lane, work);
+        self.admissions.add(now, 1.0);
+        // The tenant's lanes for other pools have moved back too.
+        let mut from = Included(LaneId { pool: PoolId::MIN, ..lane });
+        while let Some((&other, _)) = self.lanes.range((from, Unbounded)).next()
+            && (other.priority, other.tenant) == (lane.priority, lane.tenant)
+        {
+            if other != lane {
+                self.relist(other);
+            }
+            from = Excluded(other);
         }
-        let mut from = Some(0);
-        while let Some(pool) = from {
-            let mut own = self.lanes.range(LaneId { pool, ..lane }..=LaneId { pool: u64::MAX, ..lane });
-            let Some((&id, _)) = own.next() else { return };
-            self.relist(id);
-            from = id.pool.checked_add(1);
-        }
+        self.remove(ticket).expect("the job is waiting")
     }
 
-    pub fn first_of_each_pool(&self) -> impl Iterator<Item = Turn> {
-        let next =
-            |&&(pool, _): &&(u64, Turn)| self.heads.range((pool.checked_add(1)?, Turn::FIRST)..).next();
-        std::iter::successors(self.heads.first(), next).map(|&(_, turn)| turn)
+    /// A job whose deadline has passed.
+    pub fn expired(&self, now: Time) -> Option<TicketId> {
+        self.deadlines.first().map(|first| first.ticket).filter(|&ticket| self.waiter(ticket).deadline <= now)
     }
 
-    /// The first request of each later lane in the same pool.
-    pub fn heads_after(&self, turn: Turn) -> impl Iterator<Item = Turn> {
-        let later = self.heads.range((Excluded((turn.lane.pool, turn)), Unbounded));
-        later.map_while(move |&(pool, head)| (pool == turn.lane.pool).then_some(head))
+    /// The job to refuse when the queue is full: the newest one in the longest lane of the lowest priority.
+    /// A tenant that fills the queue therefore keeps no other tenant out.
+    pub fn first_to_refuse(&self) -> Option<TicketId> {
+        self.tails.last().map(|tail| tail.last_arrival.ticket)
     }
 
-    /// The next request in the same lane.
-    pub fn behind(&self, turn: Turn) -> Option<Turn> {
-        let place = *self.lanes.get(&turn.lane)?.order.range((Excluded(turn.place), Unbounded)).next()?;
-        Some(Turn { served: self.served(turn.lane), place, ..turn })
+    pub fn lane_sizes(&self) -> impl Iterator<Item = LaneSize> {
+        self.lanes.iter().map(|(id, lane)| LaneSize {
+            pool: id.pool,
+            jobs: lane.jobs.len(),
+            prompt_tokens: lane.estimated_tokens,
+        })
     }
 
-    /// The earliest deadline, and whose it is.
-    pub fn next_deadline(&self) -> Option<(Time, TicketId)> {
-        self.deadlines.first().map(|&(_, ticket)| (self.waiters[&ticket].deadline, ticket))
+    /// For each pool, the job with the earliest effective arrival in its highest waiting priority, whatever
+    /// its tenant. They are sorted in that same order.
+    pub fn most_urgent_of_each_pool(&self) -> impl Iterator<Item = &Waiter> {
+        let most_urgent =
+            |heads: &BTreeSet<Turn>| heads.iter().map(|turn| (turn.priority, turn.arrival)).min();
+        let mut firsts: Vec<_> = self.heads.values().filter_map(most_urgent).collect();
+        firsts.sort_unstable();
+        firsts.into_iter().map(|(_, arrival)| self.waiter(arrival.ticket))
     }
 
-    /// Who gives way when the queue is over its limits: the last in the longest lane of the lowest class.
-    /// A tenant that fills the queue then keeps no one else out.
-    pub fn last(&self) -> Option<TicketId> {
-        self.tails.last().map(|&(_, _, (_, ticket))| ticket)
+    pub(super) fn first_turn_of_each_pool(&self) -> impl Iterator<Item = Turn> {
+        self.heads.values().filter_map(|heads| heads.first().copied())
+    }
+
+    /// The first job of each lane of the same pool that comes after `turn`.
+    pub(super) fn heads_after(&self, turn: Turn) -> impl Iterator<Item = Turn> {
+        let heads = self.heads.get(&turn.lane.pool).into_iter();
+        heads.flat_map(move |heads| heads.range((Excluded(turn), Unbounded))).copied()
+    }
+
+    pub(super) fn next_in_lane(&self, turn: Turn) -> Option<Turn> {
+        let arrival = *self.lanes.get(&turn.lane)?.jobs.range((Excluded(turn.arrival), Unbounded)).next()?;
+        Some(Turn { tenant_virtual_time: self.tenants.virtual_time(turn.lane), arrival, ..turn })
     }
 
     /// Brings `heads` and `tails` up to date with a lane, and drops the lane if it is empty.
     fn relist(&mut self, id: LaneId) {
-        let served = self.served(id);
         let Some(lane) = self.lanes.get_mut(&id) else { return };
+        let heads = self.heads.entry(id.pool).or_default();
         if let Some((head, tail)) = lane.listed.take() {
-            self.heads.remove(&(id.pool, head));
+            heads.remove(&head);
             self.tails.remove(&tail);
         }
-        let Some((&place, &last)) = lane.order.first().zip(lane.order.last()) else {
+        let Some((&arrival, &last_arrival)) = lane.jobs.first().zip(lane.jobs.last()) else {
             self.lanes.remove(&id);
+            if heads.is_empty() {
+                self.heads.remove(&id.pool);
+            }
             return;
         };
-        let (head, tail) =
-            (Turn { class: id.class, served, place, lane: id }, (id.class, lane.order.len(), last));
-        self.heads.insert((id.pool, head));
+        let priority = id.priority;
+        let head = Turn { priority, tenant_virtual_time: self.tenants.virtual_time(id), arrival, lane: id };
+        let tail = Tail { priority, lane_length: lane.jobs.len(), last_arrival };
+        heads.insert(head);
         self.tails.insert(tail);
         lane.listed = Some((head, tail));
     }

@@ -1,2 +1,10 @@
-pub(crate) mod lanes;
-pub(crate) mod pass;
+//! The jobs that wait for a backend, and the order in which they are served and refused.
+
+mod fairness;
+mod lanes;
+mod pass;
+mod waiter;
+
+pub(crate) use lanes::Queue;
+pub(crate) use pass::{QueuePass, Visit};
+pub(crate) use waiter::{LaneId, TtftTarget, Waiter};

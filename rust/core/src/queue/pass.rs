@@ -1,54 +1,105 @@
 //! One pass over the queue, in the order of service.
 //!
-//! A pool's lanes come up one at a time, so that the work of a pass is bounded however many tenants wait.
+//! A job that cannot be placed lets others go past it. But each job that is looked at has its prompt matched
+//! on every backend, on the thread that also relays streams. So a pass looks past only so many jobs, and its
+//! work is bounded however many wait.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use foldhash::HashSet;
 
-use crate::queue::lanes::{LaneId, Queue, Turn};
+use super::lanes::{Queue, Turn};
+use super::waiter::LaneId;
+use crate::config::{Config, Mechanism};
+use crate::ids::{PoolId, TicketId};
 
-/// How many of a pool's lanes are looked past. Each look matches a prompt on every backend, and streams wait
-/// meanwhile: a thousand would take milliseconds.
-const MOST_LANES_PASSED: usize = 64;
+const MAX_HELD_JOBS_IN_A_LANE: usize = 32;
+/// Past this, the pass looks only at the first job of each further lane.
+const MAX_HELD_JOBS_IN_A_PASS: usize = 256;
+/// The most lanes of one pool whose first job is held before the pass gives up on that pool.
+const MAX_HELD_LANES_IN_A_POOL: usize = 64;
 
-/// What could not go, ahead of a request.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Passed {
-    pub in_lane: usize,
-    /// The lanes of its pool, by their first request.
-    pub lanes: usize,
+/// A job that has come up in the pass.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Visit {
+    turn: Turn,
+    /// The jobs before it in its lane that were held in this pass.
+    held_in_lane: usize,
+    /// The lanes before it in its pool whose first job was held in this pass.
+    held_lanes: usize,
 }
 
+impl Visit {
+    pub fn ticket(self) -> TicketId {
+        self.turn.ticket()
+    }
+
+    pub fn pool(self) -> PoolId {
+        self.turn.lane.pool
+    }
+
+    pub fn is_first_in_lane(self) -> bool {
+        self.held_in_lane == 0
+    }
+}
+
+/// Call [`Self::next`] for a job, and then say what became of it with one of the `after_` methods. If none is
+/// called, nothing further of that job's lane comes up, and no further lane of its pool.
 pub(crate) struct QueuePass {
-    /// The next turn of each lane that has come up.
-    ready: BinaryHeap<Reverse<(Turn, Passed)>>,
-    begun: HashSet<LaneId>,
+    /// The next job of each lane that has been opened.
+    upcoming: BinaryHeap<Reverse<Visit>>,
+    visited_lanes: HashSet<LaneId>,
+    held_jobs: usize,
+    max_held_in_lane: usize,
 }
 
 impl QueuePass {
-    pub fn new(queue: &Queue) -> Self {
-        let ready = queue.first_of_each_pool().map(|turn| Reverse((turn, Passed::default()))).collect();
-        Self { ready, begun: HashSet::default() }
-    }
-
-    pub fn pop(&mut self) -> Option<(Turn, Passed)> {
-        self.ready.pop().map(|Reverse(next)| next)
-    }
-
-    /// After a lane's first turn, lets the next lane come up, unless too many `lanes` have been passed.
-    /// Without this call, the rest of the pool sits the round out.
-    pub fn open_next_lane(&mut self, queue: &Queue, turn: Turn, lanes: usize) {
-        if self.begun.insert(turn.lane) && lanes < MOST_LANES_PASSED {
-            // Being served has moved those that have begun further back.
-            let next = queue.heads_after(turn).find(|head| !self.begun.contains(&head.lane));
-            self.ready.extend(next.map(|head| Reverse((head, Passed { in_lane: 0, lanes }))));
+    pub fn new(config: &Config, queue: &Queue) -> Self {
+        let visit = |turn| Reverse(Visit { turn, held_in_lane: 0, held_lanes: 0 });
+        Self {
+            upcoming: queue.first_turn_of_each_pool().map(visit).collect(),
+            visited_lanes: HashSet::default(),
+            held_jobs: 0,
+            max_held_in_lane: if config.uses(Mechanism::LookAhead) { MAX_HELD_JOBS_IN_A_LANE } else { 1 },
         }
     }
 
-    /// Gives the request behind `turn` its own.
-    pub fn continue_lane(&mut self, queue: &Queue, turn: Turn, passed: Passed) {
-        self.ready.extend(queue.behind(turn).map(|next| Reverse((next, passed))));
+    pub fn next(&mut self) -> Option<Visit> {
+        self.upcoming.pop().map(|Reverse(visit)| visit)
+    }
+
+    /// The job was admitted or refused, and has left the queue.
+    pub fn after_removal(&mut self, queue: &Queue, visit: Visit) {
+        self.open_next_lane(queue, visit.turn, visit.held_lanes);
+        self.continue_lane(queue, visit);
+    }
+
+    /// The job found no backend, but one behind it might.
+    pub fn after_hold(&mut self, queue: &Queue, mut visit: Visit) {
+        self.open_next_lane(queue, visit.turn, visit.held_lanes + 1);
+        visit.held_in_lane += 1;
+        self.held_jobs += 1;
+        if visit.held_in_lane < self.max_held_in_lane && self.held_jobs < MAX_HELD_JOBS_IN_A_PASS {
+            self.continue_lane(queue, visit);
+        }
+    }
+
+    /// The job stays, and so will all behind it in its lane.
+    pub fn after_skipping_lane(&mut self, queue: &Queue, visit: Visit) {
+        self.open_next_lane(queue, visit.turn, visit.held_lanes);
+    }
+
+    /// Lanes are opened one at a time: each when the one before it has had its first visit.
+    fn open_next_lane(&mut self, queue: &Queue, turn: Turn, held_lanes: usize) {
+        if self.visited_lanes.insert(turn.lane) && held_lanes < MAX_HELD_LANES_IN_A_POOL {
+            // A lane that has been served in this pass has moved back, and must not be opened a second time.
+            let next = queue.heads_after(turn).find(|head| !self.visited_lanes.contains(&head.lane));
+            self.upcoming.extend(next.map(|turn| Reverse(Visit { turn, held_in_lane: 0, held_lanes })));
+        }
+    }
+
+    fn continue_lane(&mut self, queue: &Queue, visit: Visit) {
+        self.upcoming.extend(queue.next_in_lane(visit.turn).map(|turn| Reverse(Visit { turn, ..visit })));
     }
 }

@@ -1,159 +1,145 @@
-//! Moves a request from the queue onto the backend that has been chosen for it.
+//! Moves a job from the queue onto the backend that has been chosen for it.
 
-use super::{Scheduler, lengths_for};
-use crate::Time;
-use crate::backend::state::{Checkpoint, Flight};
-use crate::config::{Admission, Policy};
-use crate::ids::TicketId;
-use crate::job::reservation::{FlightEnd, Placement, PlacementReason, Reservation, StreamProgress};
-use crate::memory::reserve::OutputForecast;
-use crate::placement::gates::{pace, pace_of};
-use crate::placement::offer::Offer;
-use crate::queue::lanes::Waiter;
-use crate::request::Feature;
+use super::state::State;
+use crate::backend::{Backend, ExpectedHit, NewFlight};
+use crate::config::Admission;
+use crate::ids::{FlightKey, FlightNumber, TicketId};
+use crate::job::{Placement, PlacementReason, Reservation};
+use crate::memory::OutputForecast;
+use crate::placement::{Offer, pace_seconds, reason_for};
+use crate::queue::Waiter;
 use crate::siblings::SiblingEvent;
+use crate::time::Time;
 
-impl Scheduler {
-    /// `self.offers` must still hold all the offers that `offer` was chosen from.
-    pub(super) fn admit(&mut self, now: Time, ticket: TicketId, offer: &Offer) -> Reservation {
-        if self.config.admission == Admission::Observe {
-            self.observe(ticket, offer);
-        }
-        let reason = self.reason(&self.queue.waiters[&ticket], offer);
-        let Waiter { job, lane, .. } = &self.queue.waiters[&ticket];
-        let (lane, backend) = (*lane, &self.fleet.backends[offer.slot]);
-        let family_id = self.fleet.pools[&lane.pool].family;
-        let forecast = OutputForecast::new(
-            &self.config,
-            lengths_for(&self.lengths, family_id, job.tenant),
-            &job.request,
-            0,
-        );
-        let reserve = forecast.reserve(&backend.spec, backend.progress_lag_tokens(&job.request));
-        let output = u64::from(reserve.expected()) * u64::from(job.request.sequences());
-        // An output token takes a decode step, and holds the whole context in memory for it.
-        self.queue.charge(lane, ((1 + offer.uncached + 2 * output) as f64 / job.share).ceil() as u64);
-        let Waiter { job, price, target, adapter, .. } =
-            self.queue.remove(ticket).expect("it was just considered");
-        self.released.add(now, 1.0);
-        self.turns += 1;
+/// In a tenant's account, an output token counts as this many tokens of prefill. It takes a decode step, and
+/// keeps the whole context in memory meanwhile.
+const WORK_PER_OUTPUT_TOKEN: u64 = 2;
+/// If the ledger charges a prompt more than this many times its estimate, the estimate is still uncertain.
+const UNCERTAIN_CHARGE_RATIO: f64 = 1.1;
 
-        let backend = &mut self.fleet.backends[offer.slot];
-        // What is only observed must not run up a debt of time that it is never made to pay.
-        let paced = if target.is_some() && offer.open {
-            pace_of(&self.config, backend, now, offer.uncached)
-        } else {
-            0.0
-        };
-        pace(backend, now, paced);
-        if backend.flights.is_empty() {
-            backend.presumed_at = now;
+/// Under [`Admission::Observe`], the jobs that would have been held, and those that would have been refused.
+#[derive(Clone, Copy, Default)]
+pub(super) struct ObservedCounts {
+    pub would_queue: u64,
+    pub would_refuse: u64,
+}
+
+/// Numbers the flights, and counts what observe mode lets through.
+#[derive(Default)]
+pub(super) struct Admitter {
+    last_flight: FlightNumber,
+    observed: ObservedCounts,
+}
+
+impl Admitter {
+    pub fn observed(&self) -> ObservedCounts {
+        self.observed
+    }
+
+    /// `offers` are all that `chosen` was chosen from.
+    pub fn admit(
+        &mut self,
+        state: &mut State,
+        now: Time,
+        ticket: TicketId,
+        chosen: &Offer,
+        offers: &[Offer],
+    ) -> Reservation {
+        let State { config, queue, fleet, models, affinity, .. } = state;
+        let (waiter, backend) = (queue.waiter(ticket), &fleet[chosen.slot]);
+        if config.admission == Admission::Observe {
+            self.count_observed(waiter, backend, offers);
         }
-        // The ledger's tokens carry a margin, which statistics and timings should not.
-        let padded = (offer.found.tokens + offer.uncached).max(1);
-        let matched = offer.found.tokens * price.estimate / padded;
-        backend.last_turn = self.turns;
-        backend.prompt_tokens += price.estimate;
-        backend.matched_tokens += matched;
-        let prefill = price.estimate - matched;
-        let (before, mark) = (backend.checkpoint(now), backend.give(now, prefill));
-        let flight = Flight {
-            turn: self.turns,
-            held: backend.pin(&job.request, &price, adapter),
-            adapter,
-            family: family_id,
-            tenant: job.tenant,
-            charge: Default::default(),
-            generation: backend.generation,
-            expected_hit: offer.found.last_used.map(|at| (matched, at)),
-            since: Checkpoint { joins: backend.joins, ..before },
-            mark,
-            output: 0.0,
-            reported: 0,
-            progress: StreamProgress::default(),
-            abandoned: false,
-            request: job.request.clone(),
-        };
-        let room = backend.spec.context.map(|context| context.saturating_sub(price.longest_tokens));
-        let placement = Placement {
-            reason,
-            prompt_tokens: price.estimate,
-            matched_tokens: matched,
-            longest_prompt: price.longest,
-            longest_prompt_tokens: price.longest_tokens,
-            context: backend.spec.context,
-            output_limit: backend.spec.max_tokens(&job.request).map(u64::from).into_iter().chain(room).min(),
-            first_token_seconds: backend.first_token_seconds(backend.speed.backlog(now)),
-            step_seconds: backend.step_seconds(),
-        };
-        let flight = backend.flights.insert(flight);
-        backend.recharge(flight, &reserve);
-        let backend_key = backend.key;
+        let model = fleet.pool(waiter.lane.pool).expect("the offer came from this pool").model;
+        let reason = reason_for(config.policy, fleet, affinity, waiter, chosen, offers);
+        let placement = describe_placement(now, waiter, backend, chosen, reason);
+        let request = waiter.job.request.clone();
+        let forecast =
+            OutputForecast::new(config, models.output_lengths(model, waiter.job.tenant), &request, 0);
+        let reserve = backend.output_reserve(&forecast, &request);
+        // In observe mode nothing waits for the pacer, so charging it for a job that it would have held would
+        // push it ever further ahead.
+        let is_paced = waiter.target.is_some() && chosen.is_admissible;
+        let paced = if is_paced { pace_seconds(config, backend, now, chosen.uncached_tokens) } else { 0.0 };
+
+        let expected_output = u64::from(reserve.expected_tokens()) * u64::from(request.sequences());
+        let work_tokens = 1 + chosen.uncached_tokens + WORK_PER_OUTPUT_TOKEN * expected_output;
+        let Waiter { job, price, adapter, .. } = queue.remove_admitted(now, ticket, work_tokens);
+
+        self.last_flight = self.last_flight.next();
+        let (backend_id, number) = (backend.id(), self.last_flight);
+        let prefill_tokens = placement.prompt_tokens - placement.matched_tokens;
+        let expected_hit = chosen
+            .matched
+            .last_used
+            .map(|last_used| ExpectedHit { tokens: placement.matched_tokens, last_used });
+        let flight =
+            NewFlight { number, request, model, tenant: job.tenant, adapter, prefill_tokens, expected_hit };
+        let flight = fleet[chosen.slot].admit(now, flight, &price, &reserve, paced);
         if let Some(session) = job.session {
-            self.sessions.put(session, backend_key);
+            affinity.set_session_backend(session, backend_id);
         }
-        let turn = self.turns;
-        self.tell_others(|| {
-            let prompts =
-                price.chains(&job.request).map(|(chain, tokens)| (chain.hashes.to_vec(), tokens as u32));
-            SiblingEvent::Placed {
-                backend: backend_key,
-                flight: turn,
-                prompts: prompts.collect(),
-                prefill,
-                paced,
-                session: job.session,
-            }
+
+        let model = models.get_mut(model).expect("every pool's model is known");
+        model.record_admission(now);
+        let is_uncertain =
+            charged_tokens(chosen) as f64 > UNCERTAIN_CHARGE_RATIO * price.estimated_tokens as f64;
+        let wants_count = model.take_turn_to_count(now, &job.request, is_uncertain);
+
+        state.tell_siblings(|| SiblingEvent::Placed {
+            backend: backend_id,
+            flight: number,
+            prompts: price
+                .chains(&job.request)
+                .map(|chain| (chain.hashes.to_vec(), chain.tokens() as u32))
+                .collect(),
+            prefill: prefill_tokens,
+            paced,
+            session: job.session,
         });
-
-        let (request, prompt) = (&job.request, &job.request.prompts[0]);
-        let family = self.fleet.families.get_mut(&family_id).expect("every pool has a family");
-        family.admitted.add(now, 1.0);
-        let countable = request.calibrates() && !prompt.is_exact() && prompt.total(Feature::Media) == 0;
-        let interval = if padded as f64 > 1.1 * price.estimate as f64 { 0.2 } else { 2.0 };
-        let wants_count = countable && family.counted_at.is_none_or(|at| now - at > interval);
-        if wants_count {
-            family.counted_at = Some(now);
-        }
-        Reservation {
-            backend: backend_key,
-            slot: offer.slot,
-            placement,
-            wants_count,
-            flight,
-            mailbox: self.mailbox.clone(),
-            end: FlightEnd::Unserved,
-            progress: StreamProgress::default(),
-        }
+        let key = FlightKey { backend: chosen.slot, flight };
+        Reservation::new(backend_id, key, placement, wants_count, state.events.clone())
     }
 
-    fn reason(&self, waiter: &Waiter, offer: &Offer) -> PlacementReason {
-        let key = self.fleet.backends[offer.slot].key;
-        if waiter.continues.is_some_and(|(home, _)| home == key) {
-            PlacementReason::StoredResponse
-        } else if waiter.job.session.is_some_and(|session| self.sessions.peek(&session) == Some(&key)) {
-            PlacementReason::Session
-        } else if self.offers.len() == 1 {
-            PlacementReason::OnlyBackend
-        } else {
-            match self.config.policy {
-                Policy::RoundRobin => PlacementReason::RoundRobin,
-                Policy::Prefix if self.offers.iter().any(|other| other.uncached > offer.uncached) => {
-                    PlacementReason::Prefix
-                }
-                _ => PlacementReason::Load,
-            }
+    fn count_observed(&mut self, waiter: &Waiter, backend: &Backend, offers: &[Offer]) {
+        let is_too_long = waiter.job.request.truncate.is_none()
+            && waiter.price.longest.estimated_tokens > backend.spec().prompt_limit().tokens;
+        if is_too_long || !offers.iter().any(|offer| offer.is_admissible || offer.meets_targets) {
+            self.observed.would_refuse += 1;
+        } else if !offers.iter().any(|offer| offer.is_admissible) {
+            self.observed.would_queue += 1;
         }
     }
+}
 
-    fn observe(&mut self, ticket: TicketId, offer: &Offer) {
-        let (limit, _) = self.fleet.backends[offer.slot].spec.prompt_limit();
-        let Waiter { job, price, .. } = &self.queue.waiters[&ticket];
-        let too_long = job.request.truncate.is_none() && price.longest_tokens > limit;
-        if too_long || !self.offers.iter().any(|offer| offer.open || offer.in_time) {
-            self.observed.1 += 1;
-        } else if !self.offers.iter().any(|offer| offer.open) {
-            self.observed.0 += 1;
-        }
+/// The prompt tokens as the ledger counts them, which is with the estimate's margin. Never 0.
+fn charged_tokens(offer: &Offer) -> u64 {
+    (offer.matched.tokens + offer.uncached_tokens).max(1)
+}
+
+/// What is expected of the job on `backend`, which has not been given it yet.
+fn describe_placement(
+    now: Time,
+    waiter: &Waiter,
+    backend: &Backend,
+    offer: &Offer,
+    reason: PlacementReason,
+) -> Placement {
+    let (price, spec) = (&waiter.price, backend.spec());
+    // Statistics and timings go by the estimate itself, so the margin is taken out again.
+    let matched_tokens = offer.matched.tokens * price.estimated_tokens / charged_tokens(offer);
+    let prefill_tokens = (price.estimated_tokens - matched_tokens) as f64;
+    let context_left = spec.context.map(|context| context.saturating_sub(price.longest.estimated_tokens));
+    let max_tokens = spec.max_tokens(&waiter.job.request).map(u64::from);
+    Placement {
+        reason,
+        prompt_tokens: price.estimated_tokens,
+        matched_tokens,
+        longest_prompt: price.longest.position,
+        longest_prompt_tokens: price.longest.estimated_tokens,
+        context: spec.context,
+        output_limit: max_tokens.into_iter().chain(context_left).min(),
+        first_token_seconds: backend.first_token_seconds(backend.backlog_tokens(now) + prefill_tokens),
+        step_seconds: backend.step_seconds(),
     }
 }

@@ -1,209 +1,169 @@
-//! Takes requests out of the queue: onto a backend, or with a refusal.
+//! Goes through the queue in the order of service, and admits every job that has a backend.
 
-use super::{Decision, Scheduler, lengths_for};
-use crate::Time;
-use crate::backend::state::Backend;
+use super::admit::{Admitter, ObservedCounts};
+use super::progress::presume_output;
+use super::refuse::{Stranding, refuse_next, stranding};
+use super::state::State;
 use crate::config::Mechanism;
-use crate::ids::TicketId;
-use crate::job::description::{Price, Refusal};
-use crate::memory::reserve::OutputForecast;
-use crate::placement::gates::is_ready;
-use crate::placement::offer::{Choice, Offer, Placer};
-use crate::queue::lanes::Waiter;
-use crate::queue::pass::QueuePass;
+use crate::ids::{BackendSlot, TicketId};
+use crate::job::{Price, Refusal, Reservation};
+use crate::memory::OutputForecast;
+use crate::placement::{Choice, Conditions, Offer, choose, find_eligible};
+use crate::queue::{QueuePass, Visit, Waiter};
+use crate::time::Time;
 
-/// How many requests that cannot go are looked past in a lane, and in all, in one step.
-const LOOK_AHEAD: usize = 32;
-const LOOK_AHEAD_IN_ALL: usize = 256;
-/// Seconds for which waiting requests outlast the loss of every backend that could serve them.
-const STRANDED_AFTER: f64 = 60.0;
-/// A request claims a backend once it has waited this many seconds, or this share of its target. A claim
-/// leaves room idle, so it should be rare.
-const CLAIM_AFTER: (f64, f64) = (2.0, 0.3);
+/// A job may claim a backend once it has waited this long; or, if it has a TTFT target, this fraction of that.
+/// A claim leaves memory idle, so it should be rare.
+pub(super) const CLAIM_AFTER_SECONDS: f64 = 2.0;
+const CLAIM_AFTER_TARGET_FRACTION: f64 = 0.3;
 
-impl Scheduler {
-    /// Goes through the lanes by class and then by least work served, placing all that can be placed.
-    pub(super) fn release(&mut self, now: Time, decisions: &mut Vec<Decision>) {
-        for (_, backend) in self.fleet.backends.iter_mut().filter(|_| self.sharing.is_some()) {
-            backend.lease.as_mut().and_then(|lease| lease.want.take());
-        }
-        let look_ahead = if self.config.uses(Mechanism::LookAhead) { LOOK_AHEAD } else { 1 };
-        let (mut round, mut claimed, mut passed_in_all) = (QueuePass::new(&self.queue), Vec::new(), 0);
+/// The end of a job's wait. There is one for each ticket, unless the ticket is dropped first.
+pub struct Decision {
+    pub ticket: TicketId,
+    pub outcome: Result<Reservation, Refusal>,
+}
 
-        while let Some((turn, mut passed)) = round.pop() {
-            let (ticket, pool) = (turn.ticket(), turn.lane.pool);
-            let outcome = if let Some((refusal, patience)) = self.loss_of(now, pool) {
-                if now - self.queue.waiters[&ticket].job.arrived < patience {
-                    round.open_next_lane(&self.queue, turn, passed.lanes);
-                    continue;
-                }
-                self.queue.remove(ticket);
-                Some(Err(refusal))
-            } else if self.has_an_opening(now, ticket, pool, &claimed) {
-                let offer = self.consider(now, ticket, passed.in_lane == 0, &mut claimed);
-                offer.map(|offer| Ok(self.admit(now, ticket, &offer)))
-            } else {
-                continue;
-            };
-            round.open_next_lane(&self.queue, turn, passed.lanes + usize::from(outcome.is_none()));
-            if let Some(outcome) = outcome {
-                decisions.push(Decision { ticket, outcome });
-            } else {
-                (passed.in_lane, passed_in_all) = (passed.in_lane + 1, passed_in_all + 1);
-                if passed.in_lane >= look_ahead || passed_in_all >= LOOK_AHEAD_IN_ALL {
-                    continue;
-                }
-            }
-            round.continue_lane(&self.queue, turn, passed);
-        }
+/// Runs the passes over the queue. Its lists are kept from one pass to the next only to save allocations.
+#[derive(Default)]
+pub(super) struct Dispatcher {
+    admitter: Admitter,
+    /// The backends that are being emptied for a job earlier in this pass.
+    claimed: Vec<BackendSlot>,
+    /// For the job in hand.
+    eligible: Vec<BackendSlot>,
+    offers: Vec<Offer>,
+}
+
+impl Dispatcher {
+    pub fn observed(&self) -> ObservedCounts {
+        self.admitter.observed()
     }
 
-    /// Refuses those whose time is up, and those for whom the queue has no room.
-    pub(super) fn refuse(&mut self, now: Time, decisions: &mut Vec<Decision>) {
-        loop {
-            let (waiting, bytes) = (self.queue.waiters.len(), self.queue.bytes);
-            let expired = self.queue.next_deadline().filter(|&(deadline, _)| deadline <= now);
-            let over = waiting > self.config.queue_size || bytes > self.config.queue_bytes;
-            let Some(ticket) =
-                expired.map(|(_, ticket)| ticket).or_else(|| over.then(|| self.queue.last())?)
-            else {
-                return;
-            };
-            let Some(Waiter { job, target, lane, .. }) = self.queue.remove(ticket) else { return };
-            let family = self.fleet.pools.get(&lane.pool).map(|pool| pool.family);
-            if let Some(family) = family.and_then(|family| self.fleet.families.get_mut(&family)) {
-                family.refused.add(now, 1.0);
+    /// Admits what can be admitted, and then refuses what may not wait any longer.
+    pub fn dispatch(&mut self, state: &mut State, now: Time, decisions: &mut Vec<Decision>) {
+        if state.store.is_some() {
+            state
+                .fleet
+                .iter_mut()
+                .filter_map(|backend| backend.lease_mut())
+                .for_each(|lease| lease.clear_deficit());
+        }
+        self.claimed.clear();
+        let mut pass = QueuePass::new(&state.config, &state.queue);
+        while let Some(visit) = pass.next() {
+            let ticket = visit.ticket();
+            match stranding(state, now, state.queue.waiter(ticket)) {
+                Some(Stranding::Refuse(refusal)) => {
+                    state.queue.remove(ticket);
+                    decisions.push(Decision { ticket, outcome: Err(refusal) });
+                    pass.after_removal(&state.queue, visit);
+                }
+                Some(Stranding::KeepWaiting) => pass.after_skipping_lane(&state.queue, visit),
+                None if !self.pool_has_an_opening(state, now, visit) => {}
+                None => match self.find_offer(state, now, visit) {
+                    Some(offer) => {
+                        let reservation = self.admitter.admit(state, now, ticket, &offer, &self.offers);
+                        decisions.push(Decision { ticket, outcome: Ok(reservation) });
+                        pass.after_removal(&state.queue, visit);
+                    }
+                    None => pass.after_hold(&state.queue, visit),
+                },
             }
-            // Until those who wait now will have gone. OpenAI's clients ignore more than a minute.
-            let drained = (waiting - 1) as f64 / self.released.per_second(now).max(0.1);
-            let (waited, retry_after) = (now - job.arrived, drained.ceil().clamp(1.0, 60.0) as u32);
-            let refusal = match (expired, target) {
-                (None, _) => {
-                    Refusal::QueueFull { waiting: waiting - 1, bytes: self.queue.bytes, retry_after }
-                }
-                (_, Some(target)) if waited < self.config.queue_timeout => {
-                    Refusal::WouldBeLate { target: target.seconds, retry_after }
-                }
-                _ => Refusal::QueueTimeout { waited, retry_after },
-            };
+        }
+        while let Some((ticket, refusal)) = refuse_next(state, now) {
             decisions.push(Decision { ticket, outcome: Err(refusal) });
         }
     }
 
-    /// If a pool is gone or has long been down: the refusal for its requests, and the wait that earns it.
-    fn loss_of(&self, now: Time, pool: u64) -> Option<(Refusal, f64)> {
-        let Some(pool) = self.fleet.pools.get(&pool) else {
-            return Some((self.fleet.no_pool(), f64::NEG_INFINITY));
-        };
-        let is_lost = |&slot: &usize| self.fleet.backends[slot].health.down_for(now) > STRANDED_AFTER;
-        pool.backends.iter().all(is_lost).then_some((Refusal::NoBackend, STRANDED_AFTER))
+    /// Spares a saturated pool the matching of prompts that could not go anyway. It first brings the charges
+    /// of the pool's replies that are not streamed up to date.
+    fn pool_has_an_opening(&self, state: &mut State, now: Time, visit: Visit) -> bool {
+        let member =
+            |state: &State, position: usize| state.fleet.pool(visit.pool())?.backends.get(position).copied();
+        let (mut position, mut has_opening) = (0, false);
+        while let Some(slot) = member(state, position) {
+            presume_output(state, now, slot);
+            has_opening = has_opening
+                || !self.claimed.contains(&slot)
+                    && conditions(state, now)
+                        .has_an_opening(&state.fleet[slot], state.queue.waiter(visit.ticket()));
+            position += 1;
+        }
+        has_opening
     }
 
-    /// A quick test that spares a saturated pool the matching of prompts that could not go anyway. The
-    /// answer is the same for all of a pool's requests.
-    fn has_an_opening(&mut self, now: Time, ticket: TicketId, pool: u64, claimed: &[usize]) -> bool {
-        let mut found = false;
-        for i in 0..self.fleet.pools[&pool].backends.len() {
-            let slot = self.fleet.pools[&pool].backends[i];
-            self.presume_progress(now, slot);
-            let backend = &self.fleet.backends[slot];
-            found = found
-                || (backend.health.is_good() && !claimed.contains(&slot))
-                    && (!self.config.admission.holds_back()
-                        || backend.sequences == 0
-                        || backend.max_sequences().is_none_or(|most| backend.sequences < most)
-                            && is_ready(
-                                &self.config,
-                                backend,
-                                &self.queue.waiters[&ticket],
-                                now,
-                                now - self.queued_since,
-                            ));
-        }
-        found
-    }
-
-    /// The offer that a waiter should take now, if any. The head of a lane that has long lacked memory
-    /// claims a backend, which takes no one who comes after it: small requests would otherwise keep
-    /// using up the room as it is freed.
-    fn consider(
-        &mut self,
-        now: Time,
-        ticket: TicketId,
-        is_head: bool,
-        claimed: &mut Vec<usize>,
-    ) -> Option<Offer> {
-        let waiter = self.queue.waiters.get_mut(&ticket)?;
-        let pool = &self.fleet.pools[&waiter.lane.pool];
-        let estimator = &self.fleet.families[&pool.family].estimator;
-        if waiter.price.is_stale(estimator) {
-            waiter.price = Price::new(
-                &waiter.job,
-                estimator,
-                waiter.continues.map_or(0, |(_, tokens)| tokens),
-                self.config.admission,
-            );
-        }
-
-        let members = pool.backends.iter().map(|&slot| (slot, &self.fleet.backends[slot]));
-        let healthy = members.filter(|(_, backend)| backend.health.is_good());
-        // The backends that a retry was waiting for may have gone since.
-        if healthy.clone().all(|(_, backend)| waiter.job.failed_backends.contains(&backend.key)) {
-            waiter.job.failed_backends.clear();
-        }
-        let usable = healthy.filter(|(_, backend)| !waiter.job.failed_backends.contains(&backend.key));
-        // A prompt that seems too long for all of them goes to one of the largest, whose engine decides.
-        let largest = usable.clone().map(|(_, backend)| backend.spec.prompt_limit().0).max()?;
-        let prompt = waiter.price.longest_tokens.min(largest);
-        // A shorter context would refuse the request, or cut its output short.
-        let whole = prompt + u64::from(waiter.job.request.max_tokens.unwrap_or(0));
-        let holds = |backend: &Backend, whole: u64| {
-            backend.spec.prompt_limit().0 >= prompt
-                && backend.spec.context.is_none_or(|context| context >= whole)
+    /// The offer that a job should take now, if any. A job that has to wait may claim a backend or ask for lease.
+    fn find_offer(&mut self, state: &mut State, now: Time, visit: Visit) -> Option<Offer> {
+        let ticket = visit.ticket();
+        let wanted = match self.choose_backend(state, now, visit)? {
+            Choice::Admit(offer) => return Some(offer),
+            Choice::WaitForLease(offer) => offer.slot,
+            Choice::Wait { closest_to_fitting } => self.claim(state, now, visit, closest_to_fitting?)?,
         };
-        let whole = if usable.clone().any(|(_, backend)| holds(backend, whole)) { whole } else { 0 };
-        let large_enough = move |backend: &Backend| holds(backend, whole);
-        let home =
-            waiter.continues.map(|(key, _)| key).filter(|&key| usable.clone().any(|(_, b)| b.key == key));
-        let home = home.or_else(|| {
-            let key = *self.sessions.peek(&waiter.job.session?)?;
-            usable.clone().any(|(_, backend)| backend.key == key && large_enough(backend)).then_some(key)
-        });
-        let eligible = usable.filter(move |(_, b)| home.map_or_else(|| large_enough(b), |key| b.key == key));
-
-        let lengths = lengths_for(&self.lengths, pool.family, waiter.job.tenant);
-        let forecast = OutputForecast::new(&self.config, lengths, &waiter.job.request, 0);
-        let is_cut_off = self.sharing.as_ref().is_some_and(|sharing| sharing.leased_until.is_none());
-        let placer = Placer {
-            config: &self.config,
-            now,
-            queued_for: now - self.queued_since,
-            waiter,
-            is_cut_off,
-            forecast,
-        };
-        let marked = eligible.clone().map(|(slot, b)| (slot, b, claimed.contains(&slot)));
-        let wanted = match placer.choose(marked, &mut self.offers) {
-            Choice::Place(offer) => return Some(offer),
-            Choice::Borrow(offer) => offer.slot,
-            Choice::Wait { nearest } => {
-                let age = waiter.target.map_or(CLAIM_AFTER.0, |target| CLAIM_AFTER.1 * target.seconds);
-                let claims =
-                    is_head && now - waiter.job.arrived >= age && self.config.uses(Mechanism::Claims);
-                let kept =
-                    eligible.clone().find(|(slot, b)| Some(b.key) == waiter.claim && !claimed.contains(slot));
-                let nearest = nearest.filter(|_| claims)?;
-                let slot = kept.map_or(nearest, |(slot, _)| slot);
-                waiter.claim = Some(self.fleet.backends[slot].key);
-                claimed.push(slot);
-                slot
-            }
-        };
-        // The other gateways have to make way too.
-        if let Some(lease) = &mut self.fleet.backends[wanted].lease {
-            let offer = self.offers.iter().find(|offer| offer.slot == wanted)?;
-            lease.lack(offer.lease_deficit, waiter.rank);
-        }
+        // Sibling gateways have to make way too.
+        let offer = self.offers.iter().find(|offer| offer.slot == wanted)?;
+        let effective_arrival = state.queue.waiter(ticket).effective_arrival;
+        state.fleet[wanted].lease_mut()?.add_deficit(offer.lease_deficit, effective_arrival);
         None
+    }
+
+    /// Leaves the job's eligible backends in `self.eligible`, and their offers in `self.offers`.
+    fn choose_backend(&mut self, state: &mut State, now: Time, visit: Visit) -> Option<Choice> {
+        let pool = state.fleet.pool(visit.pool())?;
+        let waiter = state.queue.waiter_mut(visit.ticket());
+        let estimator = state.models.estimator(pool.model);
+        if waiter.price.is_stale(estimator) {
+            let stored_tokens = waiter.continues.map_or(0, |stored| stored.tokens);
+            waiter.price = Price::new(&waiter.job, estimator, stored_tokens, state.config.admission);
+        }
+        find_eligible(&state.fleet, pool, &state.affinity, waiter, &mut self.eligible);
+
+        let (conditions, waiter) = (conditions(state, now), state.queue.waiter(visit.ticket()));
+        let lengths = state.models.output_lengths(pool.model, waiter.job.tenant);
+        let forecast = OutputForecast::new(&state.config, lengths, &waiter.job.request, 0);
+        self.offers.clear();
+        self.offers.extend(self.eligible.iter().map(|&slot| {
+            Offer::new(&conditions, waiter, &forecast, slot, &state.fleet[slot], self.claimed.contains(&slot))
+        }));
+        Some(choose(&conditions, &state.fleet, waiter, &mut self.offers))
+    }
+
+    /// Lets the first job of a lane claim a backend, once it has long lacked memory. The backend then admits no
+    /// later job until this one fits. Small jobs would otherwise keep using up the memory as it is freed.
+    fn claim(
+        &mut self,
+        state: &mut State,
+        now: Time,
+        visit: Visit,
+        closest_to_fitting: BackendSlot,
+    ) -> Option<BackendSlot> {
+        let waiter = state.queue.waiter_mut(visit.ticket());
+        if !(visit.is_first_in_lane() && has_waited_long(waiter, now) && state.config.uses(Mechanism::Claims))
+        {
+            return None;
+        }
+        // It stays with the backend that it claimed before, which has been emptying for it since.
+        let is_earlier_claim = |slot: &BackendSlot| {
+            Some(state.fleet[*slot].id()) == waiter.claim && !self.claimed.contains(slot)
+        };
+        let slot = self.eligible.iter().copied().find(is_earlier_claim).unwrap_or(closest_to_fitting);
+        waiter.claim = Some(state.fleet[slot].id());
+        self.claimed.push(slot);
+        Some(slot)
+    }
+}
+
+fn has_waited_long(waiter: &Waiter, now: Time) -> bool {
+    let seconds =
+        waiter.target.map_or(CLAIM_AFTER_SECONDS, |target| CLAIM_AFTER_TARGET_FRACTION * target.seconds);
+    now - waiter.job.arrived >= seconds
+}
+
+fn conditions(state: &State, now: Time) -> Conditions<'_> {
+    Conditions {
+        config: &state.config,
+        now,
+        seconds_since_queue_was_empty: state.queue.seconds_since_empty(now),
+        leases_are_fixed: state.store.as_ref().is_some_and(|store| !store.is_up()),
     }
 }

@@ -1,110 +1,121 @@
-//! Prices an arriving request, and refuses it or gives it a place in the queue.
+//! Prices an arriving job, and refuses it or gives it a place in the queue.
 
-use super::Scheduler;
-use crate::Time;
-use crate::backend::state::Backend;
-use crate::config::{Admission, Mechanism};
+use super::state::State;
+use crate::backend::Backend;
+use crate::config::{Admission, Config, Mechanism};
 use crate::ids::{BackendId, ResponseId, TenantId};
-use crate::job::description::{EngineCount, Job, Price, Refusal};
-use crate::job::reservation::Ticket;
-use crate::queue::lanes::{LaneId, Target, Waiter};
+use crate::job::{EngineCount, Job, Price, Refusal, Ticket};
+use crate::memory::PromptLimit;
+use crate::queue::{LaneId, TtftTarget, Waiter};
+use crate::time::Time;
 
-/// A prompt that takes this share of its target even on an empty backend is judged on its wait alone.
-const OUT_OF_REACH: f64 = 0.8;
-/// Under a target, a request is put back in the queue by this many times its prefill: one long prompt costs
-/// as much as many short ones, and each counts once.
-const PUT_BACK: f64 = 30.0;
+/// A job whose first token would take more than this fraction of its target, even with no backlog before it,
+/// is judged only on its wait. It would otherwise always be refused.
+const WAIT_ONLY_TARGET_FRACTION: f64 = 0.8;
+/// Under a TTFT target, each second of a job's prefill puts it this many seconds back in its lane. One long
+/// prompt costs as much as many short ones, and each counts as one request on time.
+const QUEUE_DELAY_PER_PREFILL_SECOND: f64 = 30.0;
 
 pub enum Submitted {
-    /// Its decision comes from `step`, often the very next one.
+    /// The job's decision will come from [`Scheduler::step`](crate::Scheduler::step), often the very next one.
     Queued(Ticket),
-    /// A prompt is too near a limit to go by the estimate. Ask this backend to count it, set the job's
-    /// `count`, and submit it again.
+    /// The prompt at position `prompt` is too near a limit to go by the estimate. Ask `backend` to count it,
+    /// set [`Job::engine_count`], and submit the job again.
     CountFirst { backend: BackendId, prompt: usize },
 }
 
-impl Scheduler {
-    pub fn submit(&mut self, now: Time, job: &Job) -> Result<Submitted, Refusal> {
-        let request = &job.request;
-        let continues = request.previous_response.as_ref().and_then(|id| {
-            self.read_notes(now);
-            self.responses.get(&ResponseId::named(id)).copied()
-        });
-        let pool_id = self.fleet.pool_for(request.model.as_deref())?;
-        let pool = &self.fleet.pools[&pool_id];
-        let carried = continues.map_or(0, |(_, tokens)| tokens);
-        let price =
-            Price::new(job, &self.fleet.families[&pool.family].estimator, carried, self.config.admission);
+pub(super) fn submit(state: &mut State, now: Time, job: &Job) -> Result<Submitted, Refusal> {
+    let State { config, fleet, models, affinity, queue, events, .. } = state;
+    let request = &job.request;
+    let continues =
+        request.previous_response.as_ref().and_then(|id| affinity.stored_response(ResponseId::named(id)));
+    let (pool_id, pool) = fleet.pool_for(request.model.as_deref())?;
+    let stored_tokens = continues.map_or(0, |stored| stored.tokens);
+    let price = Price::new(job, models.estimator(pool.model), stored_tokens, config.admission);
 
-        let members = pool.backends.iter().map(|&slot| (slot, &self.fleet.backends[slot]));
-        let usable =
-            members.clone().filter(|(_, b)| b.health.is_good() && !job.failed_backends.contains(&b.key));
-        let (_, idlest) = usable.clone().min_by_key(|(_, b)| b.sequences).ok_or(Refusal::NoBackend)?;
-        let admits = self.config.admission.holds_back();
-        if admits && request.truncate.is_none() && request.previous_response.is_none() {
-            // Backends that are down count: a prompt is too long only if it could never run.
-            let limits = members.map(|(_, backend)| backend.spec.prompt_limit());
-            let (limit, by_kv_cache) = limits.clone().max().unwrap_or((u64::MAX, false));
-            let tokens = price.longest_tokens;
-            if price.longest_is_exact && tokens > limit {
-                return Err(Refusal::TooLong { tokens, limit, by_kv_cache });
-            }
-            let in_doubt = |(other, _)| other < price.longest_at_most && (other == limit || other >= tokens);
-            if job.engine_count == EngineCount::NotAsked
-                && !price.longest_is_exact
-                && limits.clone().any(in_doubt)
-            {
-                return Ok(Submitted::CountFirst { backend: idlest.key, prompt: price.longest });
-            }
-        }
+    let usable = fleet
+        .members(pool)
+        .filter(|backend| backend.health().is_healthy() && !job.failed_backends.contains(&backend.id()));
+    let least_loaded = usable.clone().min_by_key(|backend| backend.sequences()).ok_or(Refusal::NoBackend)?;
+    // Backends that are down count here: a prompt is too long only if it could never run.
+    let limits = fleet.members(pool).map(|backend| backend.spec().prompt_limit());
+    if config.admission.holds_requests() && needs_count(job, &price, limits)? {
+        return Ok(Submitted::CountFirst { backend: least_loaded.id(), prompt: price.longest.position });
+    }
 
-        let (mut rank, mut deadline) = (job.arrived, job.arrived + self.config.queue_timeout);
-        // A retry has been admitted once already, and is better late than lost.
-        let seconds = self
-            .config
-            .ttft_targets
-            .get(request.model.as_deref(), job.priority)
-            .filter(|_| self.config.admission != Admission::Off && job.failed_backends.is_empty());
-        let target = seconds.map(|seconds| {
-            let uncached = |backend: &Backend| -> f64 {
-                price
-                    .chains(request)
-                    .map(|(chain, all)| (all - backend.index.find(chain).tokens) as f64)
-                    .sum()
-            };
-            let times = usable
-                .map(|(_, b)| (b, uncached(b)))
-                .map(|(b, n)| (b.first_token_seconds(n), b.speed.prefill(n)));
-            let (first_token, prefill) = times.min_by(|a, b| a.0.total_cmp(&b.0)).unwrap_or_default();
-            let wait_only = first_token > OUT_OF_REACH * seconds;
-            if admits {
-                deadline = deadline.min(job.arrived + seconds - if wait_only { 0.0 } else { first_token });
-            }
-            if !wait_only && self.config.uses(Mechanism::CheapFirst) {
-                rank += PUT_BACK * prefill;
-            }
-            Target { seconds, wait_only }
-        });
-        let tenant = if self.config.uses(Mechanism::Fairness) { job.tenant } else { TenantId::ANONYMOUS };
-        let adapter = pool.is_adapter.then_some(pool_id);
-        let lane = LaneId { class: job.priority, tenant, pool: pool_id };
-        if self.queue.waiters.is_empty() {
-            self.queued_since = now;
-        }
-        self.tickets = self.tickets.next();
-        let waiter = Waiter {
-            job: job.clone(),
-            tokens: price.estimate,
-            price,
-            lane,
-            rank,
-            deadline,
-            target,
-            continues,
-            adapter,
-            claim: None,
+    let tenant = if config.uses(Mechanism::Fairness) { job.tenant } else { TenantId::ANONYMOUS };
+    let mut waiter = Waiter {
+        job: job.clone(),
+        price,
+        lane: LaneId { priority: job.priority, tenant, pool: pool_id },
+        effective_arrival: job.arrived,
+        deadline: job.arrived + config.queue_timeout,
+        target: None,
+        continues,
+        adapter: pool.adapter,
+        claim: None,
+    };
+    // A retry has been admitted once already, and is better late than lost.
+    if let Some(seconds) = config.ttft_targets.get(request.model.as_deref(), job.priority)
+        && config.admission != Admission::Off
+        && job.failed_backends.is_empty()
+    {
+        apply_target(config, &mut waiter, seconds, usable);
+    }
+    Ok(Submitted::Queued(Ticket::new(queue.push(now, waiter), events.clone())))
+}
+
+/// Whether the engine has to count the longest prompt before the job is queued. Fails if that prompt is known to
+/// be over all of `limits`: nothing is refused on an estimate.
+fn needs_count(
+    job: &Job,
+    price: &Price,
+    mut limits: impl Iterator<Item = PromptLimit> + Clone,
+) -> Result<bool, Refusal> {
+    // The engine will cut such a prompt, or add to it, so its length here proves nothing.
+    if job.request.truncate.is_some() || job.request.previous_response.is_some() {
+        return Ok(false);
+    }
+    let Some(largest) = limits.clone().max() else { return Ok(false) };
+    let tokens = price.longest.estimated_tokens;
+    if price.longest.is_exact {
+        return if tokens > largest.tokens {
+            Err(Refusal::TooLong { tokens, limit: largest.tokens, by_kv_cache: largest.by_kv_cache })
+        } else {
+            Ok(false)
         };
-        self.queue.push(self.tickets, waiter);
-        Ok(Submitted::Queued(Ticket { id: self.tickets, mailbox: Some(self.mailbox.clone()) }))
+    }
+    // A count matters if it could put the prompt over the largest limit, or over one that the estimate is within.
+    let is_in_doubt = |limit: PromptLimit| {
+        limit.tokens < price.longest.worst_case_tokens
+            && (limit.tokens == largest.tokens || limit.tokens >= tokens)
+    };
+    Ok(job.engine_count == EngineCount::NotAsked && limits.any(is_in_doubt))
+}
+
+/// Sets a waiter's deadline and its place in its lane by a TTFT target of `seconds`.
+fn apply_target<'a>(
+    config: &Config,
+    waiter: &mut Waiter,
+    seconds: f64,
+    backends: impl Iterator<Item = &'a Backend>,
+) {
+    let times_on = |backend: &Backend| {
+        let chains = waiter.price.chains(&waiter.job.request);
+        let uncached: u64 =
+            chains.map(|chain| chain.tokens() - backend.ledger().index().find(chain).tokens).sum();
+        (backend.first_token_seconds(uncached as f64), backend.speed().prefill_seconds(uncached as f64))
+    };
+    let quickest = backends.map(times_on).min_by(|(a, _), (b, _)| a.total_cmp(b));
+    let (first_token_seconds, prefill_seconds) = quickest.unwrap_or_default();
+
+    let wait_only = first_token_seconds > WAIT_ONLY_TARGET_FRACTION * seconds;
+    waiter.target = Some(TtftTarget { seconds, wait_only });
+    if config.admission.holds_requests() {
+        let last_start = waiter.job.arrived + seconds - if wait_only { 0.0 } else { first_token_seconds };
+        waiter.deadline = waiter.deadline.min(last_start);
+    }
+    if !wait_only && config.uses(Mechanism::CheapFirst) {
+        waiter.effective_arrival += QUEUE_DELAY_PER_PREFILL_SECOND * prefill_seconds;
     }
 }

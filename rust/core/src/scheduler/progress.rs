@@ -1,223 +1,169 @@
-//! Follows requests in flight: keeps their charges current, and learns from how they go.
+//! Follows flights from their events: keeps their charges current, learns from them, and releases them.
 
 use std::cmp::Reverse;
+use std::collections::BinaryHeap;
 
-use super::{Scheduler, lengths_for};
-use crate::Time;
-use crate::backend::state::PRESUME_EVERY;
-use crate::job::reservation::{Fault, FlightEnd, FlightEvent, StreamProgress, Usage};
-use crate::memory::reserve::OutputForecast;
-use crate::predict::output_length::OutputLengths;
-use crate::predict::speed::Work;
+use super::state::State;
+use crate::ids::{BackendSlot, FlightKey};
+use crate::job::{Fault, FlightEnd, FlightEvent, StreamProgress, Usage};
 use crate::siblings::SiblingEvent;
+use crate::time::Time;
 
-/// Streams on one backend all see the same steps, so timing one in this many seconds is enough.
-const TIME_EVERY: f64 = 0.05;
-/// Few tokenizers average more bytes a token, so an event with more text holds several.
-const BYTES_A_TOKEN: f64 = 5.0;
-/// An expected hit this long that comes back as no hit at all is not a matter of block rounding.
-const SURE_HIT: u64 = 512;
+/// Output counted from events is rough, so an output that came this near its limit is taken to have hit it.
+const AT_LIMIT_FRACTION: f64 = 0.9;
 
-impl Scheduler {
-    pub(super) fn read_notes(&mut self, now: Time) {
-        let mut notes = std::mem::take(&mut self.notes);
-        self.mailbox.swap(&mut notes);
-        for note in notes.drain(..) {
-            match note {
-                FlightEvent::Left { ticket } => drop(self.queue.remove(ticket)),
-                FlightEvent::Stored { response, backend, tokens } => {
-                    self.responses.put(response, (backend, tokens));
-                    self.tell_others(|| SiblingEvent::Stored { backend, response, tokens });
-                }
-                FlightEvent::Progress { backend, flight, at, progress } => {
-                    self.advance(backend, flight, at, progress)
-                }
-                FlightEvent::Ended { backend, flight, end, progress } => {
-                    self.end(now, backend, flight, end, progress)
+/// Reads the events that tickets and reservations post.
+#[derive(Default)]
+pub(super) struct FlightTracker {
+    /// Flights whose connection has gone, by the time at which their engine will have noticed and stopped.
+    awaiting_abort: BinaryHeap<Reverse<(Time, FlightKey)>>,
+    /// Kept between calls only to save allocations.
+    events: Vec<FlightEvent>,
+}
+
+impl FlightTracker {
+    /// When the next abandoned flight is due to be released.
+    pub fn next_release(&self) -> Option<Time> {
+        self.awaiting_abort.peek().map(|&Reverse((at, _))| at)
+    }
+
+    pub fn read_events(&mut self, state: &mut State, now: Time) {
+        let mut events = std::mem::take(&mut self.events);
+        state.events.take_into(&mut events);
+        for event in events.drain(..) {
+            match event {
+                FlightEvent::LeftQueue(ticket) => drop(state.queue.remove(ticket)),
+                FlightEvent::Progress { key, at, progress } => advance_stream(state, key, at, progress),
+                FlightEvent::Ended { key, end, progress } => self.end(state, now, key, end, progress),
+                FlightEvent::Stored(response, stored) => {
+                    state.affinity.set_stored_response(response, stored);
+                    state.tell_siblings(|| SiblingEvent::Stored {
+                        backend: stored.backend,
+                        response,
+                        tokens: stored.tokens,
+                    });
                 }
             }
         }
-        self.notes = notes;
+        self.events = events;
 
-        while let Some(&Reverse((at, slot, id))) = self.awaiting_abort.peek()
+        while let Some(&Reverse((at, key))) = self.awaiting_abort.peek()
             && at <= now
         {
             self.awaiting_abort.pop();
-            self.release_flight(now, slot, id, self.fleet.backends[slot].flights[id].output > 0.0);
+            let was_prefilled = state.fleet[key.backend].flight(key.flight).output_tokens() > 0.0;
+            release(state, now, key, was_prefilled);
         }
     }
 
-    /// A reply that is not streamed shows nothing until it ends, so it is advanced by the learned speed.
-    pub(super) fn presume_progress(&mut self, now: Time, slot: usize) {
-        let Some(backend) = self.fleet.backends.get_mut(slot) else { return };
-        let elapsed = now - backend.presumed_at;
-        if elapsed < PRESUME_EVERY {
-            return;
-        }
-        backend.presumed_at = now;
-        let (done, step) = (backend.speed.done(now), backend.speed.step(backend.context()));
-        let silent =
-            backend.flights.iter().filter(|(_, f)| !f.request.stream && !f.abandoned && f.mark <= done);
-        for id in silent.map(|(id, _)| id).collect::<Vec<_>>() {
-            let backend = &mut self.fleet.backends[slot];
-            let flight = &mut backend.flights[id];
-            let stalled =
-                backend.speed.stall(backend.joins - flight.since.joins, done - flight.since.prefill_done);
-            let steps = (now - flight.since.at - stalled) / step;
-            let limit = backend.spec.max_tokens(&flight.request).unwrap_or(u32::MAX);
-            flight.output = steps.clamp(flight.output, flight.output + elapsed / step).min(limit.into());
-            if backend.speed.samples > 0 {
-                self.learn_length(slot, id, false);
-            }
-            self.recharge(slot, id);
-        }
-    }
-
-    fn advance(&mut self, slot: usize, id: usize, at: Time, progress: StreamProgress) {
-        let backend = &mut self.fleet.backends[slot];
-        backend.health.succeeded(at);
-        let flight = &backend.flights[id];
-        let (since, mark, before) = (flight.since, flight.mark, flight.progress.events);
-        let context = (since.context + backend.context()) / 2.0;
-        if before == 0 {
-            backend.speed.reached(at, mark);
-            let work =
-                Work { requests: 1.0, steps: 1.0, context, prefill: mark - since.prefill_done, joins: 0.0 };
-            backend.speed.observe(work, at - since.at);
-        } else if at - backend.timed_at >= TIME_EVERY {
-            backend.timed_at = at;
-            let steps = f64::from(progress.events - before) / f64::from(flight.request.sequences());
-            let prefill = (backend.speed.done(at) - since.prefill_done).max(0.0);
-            let joins = backend.joins - since.joins;
-            backend.speed.observe(Work { requests: 0.0, steps, context, prefill, joins }, at - since.at);
-        }
-        backend.flights[id].since = backend.checkpoint(at);
-        self.count_events(slot, id, progress);
-        self.learn_length(slot, id, false);
-        self.recharge(slot, id);
-    }
-
-    fn end(&mut self, now: Time, slot: usize, id: usize, end: FlightEnd, progress: StreamProgress) {
-        self.count_events(slot, id, progress);
-        self.update_health(now, slot, id, end);
-        let backend = &mut self.fleet.backends[slot];
+    fn end(
+        &mut self,
+        state: &mut State,
+        now: Time,
+        key: FlightKey,
+        end: FlightEnd,
+        progress: StreamProgress,
+    ) {
+        count_events(state, key, progress);
+        update_health(state, now, key, end);
         match end {
-            FlightEnd::Unserved | FlightEnd::Failed(Fault::Busy | Fault::Error) => {
-                self.release_flight(now, slot, id, false)
-            }
-            FlightEnd::Abandoned | FlightEnd::Failed(Fault::Broken | Fault::Stalled) => {
-                let flight = &mut backend.flights[id];
-                let (streamed, silent) = backend.spec.abort_lag;
-                let lag = if flight.request.stream { streamed } else { silent };
-                flight.abandoned = true;
-                self.awaiting_abort.push(Reverse(((now + lag).truncated_to_microseconds(), slot, id)));
-            }
             FlightEnd::Finished { at, usage } => {
-                self.learn_from_reply(slot, id, at, usage);
-                self.release_flight(now, slot, id, true);
+                learn_from_reply(state, key, at, usage);
+                release(state, now, key, true);
+            }
+            FlightEnd::Unserved | FlightEnd::Failed(Fault::Busy | Fault::Error) => {
+                release(state, now, key, false)
+            }
+            // The engine still has the request in its memory, until it notices that the connection has gone.
+            FlightEnd::Abandoned | FlightEnd::Failed(Fault::Broken | Fault::Stalled) => {
+                let backend = &mut state.fleet[key.backend];
+                let noticed_at = now + backend.spec().abort_lag_seconds(backend.flight(key.flight).request());
+                backend.flight_mut(key.flight).mark_abandoned();
+                self.awaiting_abort.push(Reverse((noticed_at.truncated_to_microseconds(), key)));
             }
         }
     }
+}
 
-    fn release_flight(&mut self, now: Time, slot: usize, id: usize, computed: bool) {
-        let ended = self.fleet.backends[slot].release(id, computed, now);
-        self.tell_others(|| ended);
+/// Brings the charges of a backend's replies that are not streamed up to date, by its learned speed.
+pub(super) fn presume_output(state: &mut State, now: Time, backend: BackendSlot) {
+    for flight in state.fleet[backend].presume_output(now) {
+        let key = FlightKey { backend, flight };
+        // Until something has been timed, the presumed output is only a guess.
+        if state.fleet[backend].speed().has_samples() {
+            learn_output_length(state, key, false);
+        }
+        recharge(state, key);
     }
+}
 
-    fn update_health(&mut self, now: Time, slot: usize, id: usize, end: FlightEnd) {
-        let backend = &mut self.fleet.backends[slot];
-        match end {
-            _ if backend.flights[id].generation != backend.generation => {}
-            FlightEnd::Finished { .. } => backend.health.succeeded(now),
-            FlightEnd::Failed(Fault::Busy) => backend.health.busy(now),
-            FlightEnd::Failed(fault) => {
-                if backend.health.failed() || fault == Fault::Stalled {
-                    self.fleet.eject(slot, now);
-                }
-            }
-            FlightEnd::Unserved | FlightEnd::Abandoned => {}
-        }
+fn advance_stream(state: &mut State, key: FlightKey, at: Time, progress: StreamProgress) {
+    let backend = &mut state.fleet[key.backend];
+    backend.health_mut().record_success(at);
+    backend.time_stream(key.flight, at, progress.events);
+    count_events(state, key, progress);
+    learn_output_length(state, key, false);
+    recharge(state, key);
+}
+
+fn update_health(state: &mut State, now: Time, key: FlightKey, end: FlightEnd) {
+    let backend = &mut state.fleet[key.backend];
+    if backend.has_restarted_since(key.flight) {
+        return;
     }
-
-    fn learn_from_reply(&mut self, slot: usize, id: usize, at: Time, usage: Usage) {
-        let backend = &mut self.fleet.backends[slot];
-        let context = backend.context();
-        let flight = &mut backend.flights[id];
-        let (request, events) = (&flight.request, flight.progress.events);
-        if let Some(family) = self.fleet.families.get_mut(&flight.family) {
-            if let Some(tokens) = usage.prompt_tokens.filter(|_| request.calibrates()) {
-                family.estimator.observe(&request.prompts[0], tokens);
-                family.counted_at = Some(at);
-            }
-            if let Some(tokens) = usage.output_tokens.filter(|_| events >= 16) {
-                let ratio = (f64::from(tokens) / f64::from(events)).max(1.0);
-                let mean = family.tokens_an_event.get_or_insert(ratio);
-                *mean += 0.1 * (ratio - *mean);
-            }
-        }
-        // The engine evicts in the same order as the index, so all that is older has gone too.
-        if let Some((tokens, last_used)) = flight.expected_hit
-            && usage.cached_tokens == Some(0)
-            && tokens >= SURE_HIT.max(2 * backend.spec.cost.block)
-        {
-            backend.index.expire(last_used);
-        }
-
-        if let Some(tokens) = usage.output_tokens {
-            flight.output = f64::from(tokens) / f64::from(request.sequences());
-        }
-        let embedding = !request.route.generates();
-        if events == 0 {
-            backend.speed.reached(at, flight.mark);
-            if embedding || usage.output_tokens.is_some() {
-                let done = if embedding { flight.mark } else { backend.speed.done(at) };
-                let (since, steps) = (flight.since, flight.output.max(1.0));
-                let (context, prefill) = ((since.context + context) / 2.0, done - since.prefill_done);
-                let joins = if embedding { 0.0 } else { backend.joins - since.joins };
-                backend.speed.observe(Work { requests: 1.0, steps, context, prefill, joins }, at - since.at);
+    match end {
+        FlightEnd::Finished { .. } => backend.health_mut().record_success(now),
+        FlightEnd::Failed(Fault::Busy) => backend.health_mut().record_busy(now),
+        FlightEnd::Failed(fault) => {
+            // One stall is enough: the engine has generated nothing for anyone for minutes.
+            if backend.health_mut().record_failure() || fault == Fault::Stalled {
+                state.fleet.eject_unless_last(key.backend, now);
             }
         }
-        if !embedding && (events > 0 || usage.output_tokens.is_some()) {
-            // Counts from events are rough, so an output near its limit is taken to have hit it.
-            let stopped =
-                backend.spec.max_tokens(request).is_none_or(|most| flight.output < 0.9 * f64::from(most));
-            self.learn_length(slot, id, stopped);
-        }
+        FlightEnd::Unserved | FlightEnd::Abandoned => {}
     }
+}
 
-    fn count_events(&mut self, slot: usize, id: usize, progress: StreamProgress) {
-        let flight = &mut self.fleet.backends[slot].flights[id];
-        if progress.events > 0 {
-            let learned = self.fleet.families.get(&flight.family).and_then(|family| family.tokens_an_event);
-            let each = learned.unwrap_or((f64::from(progress.event_text) / BYTES_A_TOKEN).max(1.0));
-            flight.output = f64::from(progress.events) * each / f64::from(flight.request.sequences());
-            flight.progress = progress;
-        }
+fn learn_from_reply(state: &mut State, key: FlightKey, at: Time, usage: Usage) {
+    let backend = &mut state.fleet[key.backend];
+    backend.learn_from_reply(key.flight, at, usage);
+    let flight = backend.flight(key.flight);
+    if let Some(model) = state.models.get_mut(flight.model()) {
+        model.learn_from_usage(at, flight.request(), flight.events(), usage);
     }
+    let is_length_known = flight.events() > 0 || usage.output_tokens.is_some();
+    if flight.request().route.generates() && is_length_known {
+        let limit = backend.spec().max_tokens(flight.request());
+        let stopped = limit.is_none_or(|limit| flight.output_tokens() < AT_LIMIT_FRACTION * f64::from(limit));
+        learn_output_length(state, key, stopped);
+    }
+}
 
-    fn learn_length(&mut self, slot: usize, id: usize, stopped: bool) {
-        let flight = &mut self.fleet.backends[slot].flights[id];
-        let (from, to) = (flight.reported, flight.reported.max(flight.output as u32));
-        flight.reported = to;
-        // A forced length says nothing of where the model stops.
-        if flight.request.min_tokens == 0 {
-            for tenant in [None, Some(flight.tenant)] {
-                self.lengths
-                    .get_or_insert_mut((flight.family, tenant), OutputLengths::default)
-                    .observe(from, to, stopped);
-            }
-        }
-    }
+fn count_events(state: &mut State, key: FlightKey, progress: StreamProgress) {
+    let flight = state.fleet[key.backend].flight_mut(key.flight);
+    flight
+        .count_events(progress, state.models.get(flight.model()).and_then(|model| model.tokens_per_event()));
+}
 
-    fn recharge(&mut self, slot: usize, id: usize) {
-        let backend = &mut self.fleet.backends[slot];
-        let flight = &backend.flights[id];
-        let lengths = lengths_for(&self.lengths, flight.family, flight.tenant);
-        let limit = backend.spec.max_tokens(&flight.request).unwrap_or(u32::MAX);
-        let so_far = (flight.output as u32).min(limit);
-        let forecast = OutputForecast::new(&self.config, lengths, &flight.request, so_far);
-        let reserve = forecast.reserve(&backend.spec, backend.progress_lag_tokens(&flight.request));
-        backend.flights[id].output = backend.flights[id].output.min(limit.into());
-        backend.recharge(id, &reserve);
+/// `stopped` says that the model itself has ended the output.
+fn learn_output_length(state: &mut State, key: FlightKey, stopped: bool) {
+    let flight = state.fleet[key.backend].flight_mut(key.flight);
+    let new_output = flight.take_new_output();
+    // A length that the client forced says nothing of where the model stops.
+    if flight.request().min_tokens == 0 {
+        state.models.learn_output_length(flight.model(), flight.tenant(), new_output, stopped);
     }
+}
+
+fn recharge(state: &mut State, key: FlightKey) {
+    let backend = &mut state.fleet[key.backend];
+    let flight = backend.flight(key.flight);
+    let lengths = state.models.output_lengths(flight.model(), flight.tenant());
+    backend.recharge(key.flight, &state.config, lengths);
+}
+
+/// `computed` says that the engine prefilled the flight's prompts, and so has them cached.
+fn release(state: &mut State, now: Time, key: FlightKey, computed: bool) {
+    let ended = state.fleet[key.backend].release(key.flight, computed, now);
+    state.tell_siblings(|| ended);
 }

@@ -1,25 +1,32 @@
-//! The scheduler's state, for metrics and the admin route. What is not known is `None`, never 0.
+//! The scheduler's state as plain data, for the metrics and `/admin/backends`.
+//!
+//! What is not known is `None`, never 0. The names of these fields reach users through `/admin/backends`.
 
 use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use crate::Time;
-use crate::backend::state::Backend;
-use crate::scheduler::Scheduler;
+use super::admit::ObservedCounts;
+use super::state::State;
+use crate::backend::Backend;
+use crate::fleet::Model;
+use crate::ids::{BackendSlot, ModelId};
+use crate::time::Time;
 
 #[derive(Debug, Serialize)]
 pub struct Snapshot {
     pub queued_requests: usize,
     pub queued_bytes: usize,
     pub backends: Vec<BackendSnapshot>,
-    /// For each model, the recent mean relative error of its token estimates.
+    /// For each base model, the recent mean relative error of its token estimates.
     pub estimate_error: BTreeMap<String, f64>,
-    /// For each model, how many of its backends the present traffic would fill.
+    /// For each base model, how many backends the present traffic would fill.
     pub replica_demand: BTreeMap<String, f64>,
-    /// Both `None` unless the budgets are shared.
+    /// `None` unless budgets are shared.
     pub state_store_up: Option<bool>,
+    /// The gateways that share the budgets, with this one.
     pub gateways: Option<usize>,
+    /// Totals under observe mode: requests that would have waited, and that would have been refused.
     pub would_queue: u64,
     pub would_refuse: u64,
 }
@@ -32,88 +39,94 @@ pub struct BackendSnapshot {
     pub ejected: bool,
     pub kv_budget_tokens: Option<u64>,
     pub kv_lease_tokens: Option<u64>,
-    /// Pinned prompts, output so far and output reserves.
+    /// The KV tokens of this gateway's requests: pinned prompts, output so far and output reserves.
     pub in_flight_tokens: u64,
     pub in_flight_requests: usize,
     pub in_flight_sequences: u32,
     pub max_sequences: Option<u32>,
-    /// The waiting requests that it could serve. Each counts for every backend of its model.
+    /// The waiting requests that this backend could serve. Each counts for every backend of its pool.
     pub queued_requests: usize,
     pub cached_tokens: u64,
-    /// Totals since the start, by estimate.
+    /// The prompt tokens sent since the start, by estimate, and how many of them were expected to be cached.
     pub prompt_tokens: u64,
     pub matched_tokens: u64,
+    /// Seconds since the engine's last report.
     pub engine_metrics_age: Option<f64>,
     pub prefill_tokens_per_second: Option<f64>,
     pub decode_step_seconds: Option<f64>,
 }
 
-impl Scheduler {
-    pub fn snapshot(&self, now: Time) -> Snapshot {
-        let mut queued = vec![0; self.fleet.backends.capacity()];
-        for (id, lane) in &self.queue.lanes {
-            for &slot in self.fleet.pools.get(&id.pool).map_or(&[][..], |pool| &pool.backends) {
-                queued[slot] += lane.order.len();
-            }
-        }
-        let backends =
-            self.fleet.backends.iter().filter(|(_, b)| !b.retired).map(|(slot, b)| BackendSnapshot {
-                name: b.spec.name.clone(),
-                healthy: b.health.is_good(),
-                ejected: b.health.is_ejected(),
-                kv_budget_tokens: b.spec.budget,
-                kv_lease_tokens: b.spec.budget.and(b.lease.as_ref()).map(|lease| lease.tokens),
-                in_flight_tokens: b.own_use().charge,
-                in_flight_requests: b.flights.len(),
-                in_flight_sequences: b.sequences - b.mirror.total.sequences,
-                max_sequences: b.max_sequences(),
-                queued_requests: queued[slot],
-                cached_tokens: b.index.cached(),
-                prompt_tokens: b.prompt_tokens,
-                matched_tokens: b.matched_tokens,
-                engine_metrics_age: b.feedback.reported_at.map(|at| now - at),
-                prefill_tokens_per_second: (b.speed.samples > 0).then(|| 1.0 / b.speed.prefill(1.0)),
-                decode_step_seconds: (b.speed.samples > 0).then(|| b.step_seconds()),
-            });
-        let errors =
-            self.fleet.families.values().filter_map(|f| Some((f.name.clone(), f.estimator.error()?)));
-        Snapshot {
-            queued_requests: self.queue.waiters.len(),
-            queued_bytes: self.queue.bytes,
-            backends: backends.collect(),
-            estimate_error: errors.collect(),
-            replica_demand: self
-                .fleet
-                .families
-                .iter()
-                .map(|(&id, f)| (f.name.clone(), self.demand(now, id)))
-                .collect(),
-            state_store_up: self.sharing.as_ref().map(|sharing| sharing.leased_until.is_some()),
-            gateways: self.sharing.as_ref().and_then(|sharing| sharing.gateways),
-            would_queue: self.observed.0,
-            would_refuse: self.observed.1,
+pub(super) fn snapshot(state: &State, observed: ObservedCounts, now: Time) -> Snapshot {
+    let mut queued: BTreeMap<BackendSlot, usize> = BTreeMap::new();
+    let mut queued_by_pool = BTreeMap::new();
+    for lane in state.queue.lane_sizes() {
+        *queued_by_pool.entry(lane.pool).or_insert(0) += lane.jobs;
+    }
+    for (pool, jobs) in queued_by_pool {
+        for &slot in state.fleet.pool(pool).iter().flat_map(|pool| &pool.backends) {
+            *queued.entry(slot).or_default() += jobs;
         }
     }
+    let backends = state.fleet.iter_configured();
+    let models = || state.models.iter();
+    Snapshot {
+        queued_requests: state.queue.len(),
+        queued_bytes: state.queue.body_bytes(),
+        backends: backends
+            .map(|(slot, backend)| describe_backend(backend, queued.get(&slot).copied().unwrap_or(0), now))
+            .collect(),
+        estimate_error: models()
+            .filter_map(|(_, model)| Some((model.name().to_owned(), model.estimator().error()?)))
+            .collect(),
+        replica_demand: models()
+            .map(|(id, model)| (model.name().to_owned(), replica_demand(state, id, model, now)))
+            .collect(),
+        state_store_up: state.store.as_ref().map(|store| store.is_up()),
+        gateways: state.store.as_ref().and_then(|store| store.gateways()),
+        would_queue: observed.would_queue,
+        would_refuse: observed.would_refuse,
+    }
+}
 
-    /// What the backends are doing, scaled up for what was refused, plus the room that the queue would take.
-    fn demand(&self, now: Time, id: u64) -> f64 {
-        let family = &self.fleet.families[&id];
-        let is_member =
-            |backend: &&Backend| backend.spec.models.first().map_or("", String::as_str) == family.name;
-        let members = self.fleet.backends.iter().map(|(_, backend)| backend).filter(is_member);
-        let busy: f64 = members.clone().map(|backend| backend.utilization(now)).sum();
-        // Past this, the figure says "many more" all the same.
-        let refused = (family.refused.per_second(now) / family.admitted.per_second(now).max(0.01)).min(10.0);
-        let lanes = self
-            .queue
-            .lanes
-            .iter()
-            .filter(|(lane, _)| self.fleet.pools.get(&lane.pool).is_some_and(|pool| pool.family == id));
-        let (requests, tokens) =
-            lanes.fold((0, 0), |(n, tokens), (_, lane)| (n + lane.order.len(), tokens + lane.tokens));
-        let budget = members.clone().filter_map(|backend| backend.spec.budget).max();
-        let slots = members.filter_map(Backend::max_sequences).max();
-        let by_memory = budget.map_or(0.0, |budget| tokens as f64 / budget.max(1) as f64);
-        busy * (1.0 + refused) + by_memory.max(slots.map_or(0.0, |slots| requests as f64 / f64::from(slots)))
+fn describe_backend(backend: &Backend, queued_requests: usize, now: Time) -> BackendSnapshot {
+    let (spec, ledger, speed) = (backend.spec(), backend.ledger(), backend.speed());
+    BackendSnapshot {
+        name: spec.name.clone(),
+        healthy: backend.health().is_healthy(),
+        ejected: backend.health().is_ejected(),
+        kv_budget_tokens: spec.budget,
+        kv_lease_tokens: spec.budget.and(backend.lease()).map(|lease| lease.tokens()),
+        in_flight_tokens: ledger.own_charge(),
+        in_flight_requests: backend.flight_count(),
+        in_flight_sequences: ledger.own_sequences(),
+        max_sequences: backend.max_sequences(),
+        queued_requests,
+        cached_tokens: ledger.index().cached(),
+        prompt_tokens: backend.sent().prompt_tokens,
+        matched_tokens: backend.sent().matched_tokens,
+        engine_metrics_age: backend.feedback().seconds_since_report(now),
+        prefill_tokens_per_second: speed.has_samples().then(|| 1.0 / speed.prefill_seconds(1.0)),
+        decode_step_seconds: speed.has_samples().then(|| backend.step_seconds()),
     }
+}
+
+/// The backends' worth of work that a model has: what its backends are doing, scaled up for what was refused,
+/// plus what its waiting jobs would fill.
+fn replica_demand(state: &State, id: ModelId, model: &Model, now: Time) -> f64 {
+    let backends = state.fleet.iter().map(|(_, backend)| backend);
+    let backends = backends.filter(|backend| backend.spec().base_model() == model.name());
+    let busy: f64 = backends.clone().map(|backend| backend.utilization(now)).sum();
+
+    let (mut queued_jobs, mut queued_tokens) = (0, 0);
+    for lane in state.queue.lane_sizes() {
+        if state.fleet.pool(lane.pool).is_some_and(|pool| pool.model == id) {
+            queued_jobs += lane.jobs;
+            queued_tokens += lane.prompt_tokens;
+        }
+    }
+    let budget = backends.clone().filter_map(|backend| backend.spec().budget).max();
+    let queued_by_memory = budget.map_or(0.0, |budget| queued_tokens as f64 / budget.max(1) as f64);
+    let slots = backends.filter_map(Backend::max_sequences).max();
+    let queued_by_slots = slots.map_or(0.0, |slots| queued_jobs as f64 / f64::from(slots));
+    busy * (1.0 + model.refusals_per_admission(now)) + queued_by_memory.max(queued_by_slots)
 }

@@ -1,60 +1,80 @@
-//! The other gateways' requests on one backend.
+//! The prompts of sibling gateways' requests on one backend.
 
 use std::collections::BTreeMap;
+use std::ops::Bound::{Excluded, Unbounded};
 
-use crate::Time;
-use crate::prefix::index::{PieceChain, Pin, PinOwner, PrefixIndex};
-use crate::siblings::GatewayUsage;
+use crate::ids::{FlightNumber, GatewayId};
+use crate::prefix::{PieceChain, Pin, PinOwner, PrefixIndex};
+use crate::time::Time;
 
-/// Far more than any engine runs. Past it, a request is only remembered as a prefix.
-const MOST_FLIGHTS: usize = 100_000;
+/// Far more flights than any engine runs. Past this, a sibling's prompt is remembered as cached, not pinned.
+const MAX_FLIGHTS: usize = 100_000;
 
-/// Their prompts are pinned in this gateway's index, so that a prefix that both use is charged once.
-#[derive(Debug, Default)]
-pub(crate) struct Mirror {
-    /// By gateway and flight.
-    flights: BTreeMap<(u64, u64), Vec<Pin>>,
-    /// Over all of them.
-    pub total: GatewayUsage,
+/// Identifies a sibling's flight.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct SiblingFlight {
+    pub gateway: GatewayId,
+    pub number: FlightNumber,
 }
 
-impl Mirror {
-    pub fn place(
+/// Keeps the siblings' running prompts pinned in this gateway's prefix index. A prefix that two gateways use
+/// is then charged once, and each gateway finds the prefixes that the other has placed.
+#[derive(Debug, Default)]
+pub(crate) struct SiblingPins(BTreeMap<SiblingFlight, Vec<Pin>>);
+
+impl SiblingPins {
+    /// `prompts` has each prompt's piece hashes and its tokens.
+    pub fn pin(
         &mut self,
         index: &mut PrefixIndex,
-        id: (u64, u64),
-        holder: PinOwner,
+        flight: SiblingFlight,
+        owner: PinOwner,
         prompts: &[(Vec<u64>, u32)],
         now: Time,
     ) {
-        let pin = |(hashes, tokens): &(Vec<u64>, u32)| {
-            let (pieces, tokens) = (hashes.len() as u64, u64::from(*tokens).max(hashes.len() as u64));
+        let pin_prompt = |(hashes, tokens): &(Vec<u64>, u32)| {
+            // A sibling sends only a prompt's total, so the tokens are spread evenly over its pieces.
+            let pieces = hashes.len() as u64;
+            let tokens = u64::from(*tokens).max(pieces);
             let ends: Vec<u32> = (1..=pieces).map(|piece| (tokens * piece / pieces) as u32).collect();
-            index.pin_for(holder, PieceChain { hashes, ends: &ends })
+            index.pin_for(owner, PieceChain { hashes, ends: &ends })
         };
-        let pins = prompts.iter().map(pin).collect();
-        self.end(index, id, true, now);
-        self.flights.insert(id, pins);
-        if self.flights.len() > MOST_FLIGHTS {
-            self.end(index, id, true, now);
+        let pins = prompts.iter().map(pin_prompt).collect();
+        // An event can be heard twice.
+        self.unpin(index, flight, true, now);
+        self.0.insert(flight, pins);
+        if self.0.len() > MAX_FLIGHTS {
+            self.unpin(index, flight, true, now);
         }
     }
 
-    pub fn end(&mut self, index: &mut PrefixIndex, id: (u64, u64), computed: bool, now: Time) {
-        self.flights.remove(&id).into_iter().flatten().for_each(|pin| index.unpin(pin, computed, now));
+    pub fn unpin(&mut self, index: &mut PrefixIndex, flight: SiblingFlight, computed: bool, now: Time) {
+        for pin in self.0.remove(&flight).unwrap_or_default() {
+            index.unpin(pin, computed, now);
+        }
     }
 
-    /// Ends the flights whose end was missed. `oldest` gives a gateway's oldest flight, if it has any here.
-    pub fn prune(&mut self, index: &mut PrefixIndex, oldest: impl Fn(u64) -> Option<u64>, now: Time) {
-        let mut from = 0;
-        while let Some((&(gateway, flight), _)) = self.flights.range((from, 0)..).next() {
-            if oldest(gateway).is_none_or(|oldest| flight < oldest) {
-                self.end(index, (gateway, flight), true, now);
-            } else if let Some(next) = gateway.checked_add(1) {
-                from = next;
-            } else {
-                return;
+    /// Unpins the flights whose end was never heard. `oldest_running` gives a sibling's oldest flight on this
+    /// backend, if it has any.
+    pub fn unpin_missed_ends(
+        &mut self,
+        index: &mut PrefixIndex,
+        oldest_running: impl Fn(GatewayId) -> Option<FlightNumber>,
+        now: Time,
+    ) {
+        let mut next = self.0.keys().next().copied();
+        while let Some(flight) = next {
+            let has_ended = oldest_running(flight.gateway).is_none_or(|oldest| flight.number < oldest);
+            if has_ended {
+                self.unpin(index, flight, true, now);
             }
+            // Once one of a sibling's flights may be running, so may all of its later ones.
+            let number = if has_ended { flight.number } else { FlightNumber::MAX };
+            next = self
+                .0
+                .range((Excluded(SiblingFlight { number, ..flight }), Unbounded))
+                .next()
+                .map(|(&key, _)| key);
         }
     }
 }

@@ -1,0 +1,121 @@
+//! One job from its admission until its charge is released: how far it has come, and how long that took.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::ledger::LedgerEntry;
+use crate::ids::{AdapterId, FlightNumber, ModelId, TenantId};
+use crate::job::StreamProgress;
+use crate::predict::Work;
+use crate::request::Request;
+use crate::time::Time;
+
+/// Few tokenizers average more bytes for a token, so an event with more text than this holds several tokens.
+const MAX_BYTES_PER_TOKEN: f64 = 5.0;
+
+/// What is settled about a flight at its admission.
+pub(crate) struct NewFlight {
+    pub number: FlightNumber,
+    pub request: Arc<Request>,
+    pub model: ModelId,
+    pub tenant: TenantId,
+    pub adapter: Option<AdapterId>,
+    /// The prompt tokens that the engine is expected to prefill, by estimate.
+    pub prefill_tokens: u64,
+    pub expected_hit: Option<ExpectedHit>,
+}
+
+/// A prefix that the index had as cached, and that no running request had pinned.
+#[derive(Clone, Copy)]
+pub(crate) struct ExpectedHit {
+    pub tokens: u64,
+    pub last_used: Time,
+}
+
+/// Where a backend's work stood at one moment. The difference between two is a sample of its speed.
+#[derive(Clone, Copy)]
+pub(super) struct Checkpoint {
+    pub at: Time,
+    /// A position in the backend's prefill queue.
+    pub prefill_done: f64,
+    pub admission_batches: u64,
+    pub context_tokens: f64,
+}
+
+impl Checkpoint {
+    /// What the backend did between this checkpoint and a later one, if that took it `steps` decode steps.
+    pub fn work_until(self, later: Self, steps: f64) -> Work {
+        Work {
+            requests: 0.0,
+            steps,
+            context_tokens: (self.context_tokens + later.context_tokens) / 2.0,
+            prefill_tokens: later.prefill_done - self.prefill_done,
+            admission_batches: (later.admission_batches - self.admission_batches) as f64,
+        }
+    }
+}
+
+/// A job that has been admitted to a backend. Only that backend changes it.
+pub(crate) struct Flight {
+    pub(super) job: NewFlight,
+    pub(super) entry: LedgerEntry,
+    /// How often the backend had restarted when this flight began.
+    pub(super) restarts_before: u64,
+    /// The position in the backend's prefill queue at which this flight's prefill ends.
+    pub(super) prefill_end: f64,
+    /// Where the backend stood when this flight was admitted, or last reported progress.
+    pub(super) checkpoint: Checkpoint,
+    /// Server-sent events so far; 0 for a reply that is not streamed.
+    pub(super) events: u32,
+    /// The output so far in each sequence, seen or presumed.
+    pub(super) output_tokens: f64,
+    /// How much of that the estimate of output lengths has been told of.
+    pub(super) output_tokens_learned: u32,
+    /// The client has gone, and the engine has yet to notice.
+    pub(super) is_abandoned: bool,
+}
+
+impl Flight {
+    pub fn request(&self) -> &Request {
+        &self.job.request
+    }
+
+    pub fn model(&self) -> ModelId {
+        self.job.model
+    }
+
+    pub fn tenant(&self) -> TenantId {
+        self.job.tenant
+    }
+
+    pub fn events(&self) -> u32 {
+        self.events
+    }
+
+    /// In each sequence.
+    pub fn output_tokens(&self) -> f64 {
+        self.output_tokens
+    }
+
+    /// Works out the output so far from a stream's events. `tokens_per_event` is what has been learned for
+    /// the model, if anything.
+    pub fn count_events(&mut self, progress: StreamProgress, tokens_per_event: Option<f64>) {
+        if progress.events > 0 {
+            let by_text = (f64::from(progress.text_bytes_per_event) / MAX_BYTES_PER_TOKEN).max(1.0);
+            let tokens = f64::from(progress.events) * tokens_per_event.unwrap_or(by_text);
+            self.output_tokens = tokens / f64::from(self.request().sequences());
+            self.events = progress.events;
+        }
+    }
+
+    /// How the output has grown since the last call, in tokens.
+    pub fn take_new_output(&mut self) -> Range<u32> {
+        let from = self.output_tokens_learned;
+        self.output_tokens_learned = from.max(self.output_tokens as u32);
+        from..self.output_tokens_learned
+    }
+
+    pub fn mark_abandoned(&mut self) {
+        self.is_abandoned = true;
+    }
+}

@@ -1,0 +1,103 @@
+//! Picks one of a job's offers, or none.
+
+use super::gates::Conditions;
+use super::offer::Offer;
+use super::score::{SIGNIFICANT_RATIO, score};
+use crate::config::{Mechanism, Policy};
+use crate::fleet::{Affinity, Fleet};
+use crate::ids::BackendSlot;
+use crate::job::PlacementReason;
+use crate::queue::Waiter;
+
+/// In weighing a wait against a move, a prefill is taken to stall at most this many sequences.
+const MAX_STALLED_SEQUENCES: u32 = 32;
+
+pub(crate) enum Choice {
+    Admit(Offer),
+    /// This is the best offer, once the lease for it has come. Taking a worse one would save only milliseconds.
+    WaitForLease(Offer),
+    /// If memory is what the job lacks, `closest_to_fitting` is the backend that lacks least.
+    Wait {
+        closest_to_fitting: Option<BackendSlot>,
+    },
+}
+
+/// `offers` has one for each eligible backend.
+pub(crate) fn choose(
+    conditions: &Conditions,
+    fleet: &Fleet,
+    waiter: &Waiter,
+    offers: &mut [Offer],
+) -> Choice {
+    score(conditions, fleet, waiter, offers);
+    // Of equal offers, the backend that has gone longest without a job wins, so that they take turns.
+    let by_cost = |a: &&Offer, b: &&Offer| {
+        let last_flight = |offer: &Offer| fleet[offer.slot].sent().last_flight;
+        a.cost.total_cmp(&b.cost).then_with(|| last_flight(a).cmp(&last_flight(b)))
+    };
+    let Some(cheapest) = offers.iter().min_by(by_cost) else {
+        return Choice::Wait { closest_to_fitting: None };
+    };
+    if !conditions.config.admission.holds_requests() {
+        let allowed = offers.iter().filter(|offer| offer.health_allows).min_by(by_cost);
+        return Choice::Admit(*allowed.unwrap_or(cheapest));
+    }
+    let acceptable =
+        offers.iter().filter(|offer| !is_worth_waiting(conditions, fleet, waiter, cheapest, offer));
+    match acceptable.clone().filter(|offer| offer.is_admissible).min_by(by_cost) {
+        Some(best) if best.lease_deficit > 0 => Choice::WaitForLease(*best),
+        Some(best) => Choice::Admit(*best),
+        None => {
+            let closest = acceptable.min_by_key(|offer| offer.shortfall).filter(|offer| offer.shortfall > 0);
+            Choice::Wait { closest_to_fitting: closest.map(|offer| offer.slot) }
+        }
+    }
+}
+
+/// Whether the job should wait for the `warm` backend, which has its prefix, rather than take `other`.
+///
+/// It waits until the wait has cost as much as moving would: the extra prefill, times the sequences which that
+/// would stall. Moving sooner copies prefixes all over the fleet, just when it has no time or room for them.
+fn is_worth_waiting(
+    conditions: &Conditions,
+    fleet: &Fleet,
+    waiter: &Waiter,
+    warm: &Offer,
+    other: &Offer,
+) -> bool {
+    let backend = &fleet[other.slot];
+    let stalled_sequences = (backend.sequences() + 1).min(MAX_STALLED_SEQUENCES);
+    let stall_per_token = backend.speed().prefill_seconds(stalled_sequences.into());
+    let extra_prefill_tokens = other.uncached_tokens.saturating_sub(warm.uncached_tokens) as f64;
+    conditions.config.policy == Policy::Prefix
+        && other.cost > SIGNIFICANT_RATIO * warm.cost
+        && conditions.now - waiter.job.arrived < extra_prefill_tokens * stall_per_token
+        && conditions.config.uses(Mechanism::WaitForWarm)
+}
+
+/// Why `chosen` was taken from among `offers`, for the access log.
+pub(crate) fn reason_for(
+    policy: Policy,
+    fleet: &Fleet,
+    affinity: &Affinity,
+    waiter: &Waiter,
+    chosen: &Offer,
+    offers: &[Offer],
+) -> PlacementReason {
+    let backend = fleet[chosen.slot].id();
+    if waiter.continues.is_some_and(|stored| stored.backend == backend) {
+        PlacementReason::StoredResponse
+    } else if waiter.job.session.and_then(|session| affinity.session_backend(session)) == Some(backend) {
+        PlacementReason::Session
+    } else if offers.len() == 1 {
+        PlacementReason::OnlyBackend
+    } else if policy == Policy::RoundRobin {
+        PlacementReason::RoundRobin
+    } else if policy == Policy::Prefix
+        && offers.iter().any(|other| other.uncached_tokens > chosen.uncached_tokens)
+    {
+        PlacementReason::Prefix
+    } else {
+        PlacementReason::Load
+    }
+}

@@ -1,0 +1,65 @@
+//! Which backends of its pool a job may go to, whatever their load.
+
+use crate::backend::Backend;
+use crate::fleet::{Affinity, Fleet, Pool};
+use crate::ids::{BackendId, BackendSlot};
+use crate::queue::Waiter;
+
+/// Fills `eligible` with the healthy backends that have not failed the job and are large enough for it. If its
+/// stored response or its session is on one of them, that one alone is eligible.
+pub(crate) fn find_eligible(
+    fleet: &Fleet,
+    pool: &Pool,
+    affinity: &Affinity,
+    waiter: &mut Waiter,
+    eligible: &mut Vec<BackendSlot>,
+) {
+    eligible.clear();
+    eligible.extend(pool.backends.iter().filter(|&&slot| fleet[slot].health().is_healthy()));
+    // The backends that a retry was waiting for may have gone since. It then gets to try the others again.
+    let failed = &mut waiter.job.failed_backends;
+    if eligible.iter().all(|&slot| failed.contains(&fleet[slot].id())) {
+        failed.clear();
+    }
+    eligible.retain(|&slot| !failed.contains(&fleet[slot].id()));
+
+    let size = RequiredSize::among(eligible.iter().map(|&slot| &fleet[slot]), waiter);
+    let find = |id: BackendId| eligible.iter().copied().find(|&slot| fleet[slot].id() == id);
+    let response_home = waiter.continues.and_then(|stored| find(stored.backend));
+    let session_home =
+        || find(affinity.session_backend(waiter.job.session?)?).filter(|&slot| size.fits(&fleet[slot]));
+    match response_home.or_else(session_home) {
+        Some(home) => eligible.retain(|&slot| slot == home),
+        None => eligible.retain(|&slot| size.fits(&fleet[slot])),
+    }
+}
+
+/// The limits, in tokens, that a backend must have to be given a job.
+#[derive(Clone, Copy)]
+struct RequiredSize {
+    prompt: u64,
+    context: u64,
+}
+
+impl RequiredSize {
+    /// Asks for no more than the best of `backends` has. A job that seems too long for all of them therefore
+    /// goes to one of the largest, whose engine decides.
+    fn among<'a>(mut backends: impl Iterator<Item = &'a Backend> + Clone, waiter: &Waiter) -> Self {
+        let largest_limit = backends.clone().map(|backend| backend.spec().prompt_limit().tokens).max();
+        let prompt = waiter.price.longest.estimated_tokens.min(largest_limit.unwrap_or(0));
+        // A backend with a shorter context would refuse the request, or cut its output short.
+        let with_output =
+            Self { prompt, context: prompt + u64::from(waiter.job.request.max_tokens.unwrap_or(0)) };
+        if backends.any(|backend| with_output.fits(backend)) {
+            with_output
+        } else {
+            Self { prompt, context: 0 }
+        }
+    }
+
+    fn fits(self, backend: &Backend) -> bool {
+        let spec = backend.spec();
+        spec.prompt_limit().tokens >= self.prompt
+            && spec.context.is_none_or(|context| context >= self.context)
+    }
+}

@@ -1,0 +1,73 @@
+//! The cost of placing a job on a backend, counted in tokens of prefill. The cheapest backend is preferred.
+//!
+//! ```text
+//! (prefill backlog + uncached tokens x (3 + running) + 30 x running + adapter cost) x slowness
+//! ```
+
+use super::gates::Conditions;
+use super::offer::Offer;
+use crate::backend::Backend;
+use crate::config::{Mechanism, Policy};
+use crate::fleet::Fleet;
+use crate::queue::Waiter;
+
+/// Each token of prefill costs 1 for each running sequence that it stalls. It costs this much more for delaying
+/// the job itself, and for evicting something from the cache.
+const COST_PER_OWN_PREFILL_TOKEN: f64 = 3.0;
+/// The cost of sharing every decode step with one more sequence.
+const COST_PER_RUNNING_SEQUENCE: f64 = 30.0;
+/// Loading a LoRA adapter costs this much for itself, and again for each adapter that is running there.
+const COST_PER_ADAPTER: f64 = 1000.0;
+/// Speeds and costs that differ by less than this factor are within the noise of their estimates.
+pub(super) const SIGNIFICANT_RATIO: f64 = 1.2;
+
+/// Fills in the cost of each offer.
+pub(super) fn score(conditions: &Conditions, fleet: &Fleet, waiter: &Waiter, offers: &mut [Offer]) {
+    let mut popular_tokens = 0.0;
+    if conditions.config.uses(Mechanism::SpreadPopular) {
+        popular_tokens = offers.iter().map(|offer| offer.matched.popular_tokens).fold(0.0, f64::max);
+    }
+    let reference_times = offers.iter().filter_map(|offer| fleet[offer.slot].speed().reference_seconds());
+    let fastest = reference_times.fold(f64::INFINITY, f64::min);
+    for offer in offers {
+        let backend = &fleet[offer.slot];
+        offer.cost = match conditions.config.policy {
+            Policy::RoundRobin => 0.0,
+            Policy::LeastLoad => backend.sequences().into(),
+            Policy::Prefix => {
+                work_cost(conditions, backend, waiter, offer, popular_tokens)
+                    * slowness(conditions, backend, fastest)
+            }
+        };
+    }
+}
+
+/// `popular_tokens` is the part of the prompt that many requests are using at once, on any backend.
+fn work_cost(
+    conditions: &Conditions,
+    backend: &Backend,
+    waiter: &Waiter,
+    offer: &Offer,
+    popular_tokens: f64,
+) -> f64 {
+    // Copying a popular prefix is paid for once and serves many requests, so this job is not charged for it.
+    let popular_but_missing = (popular_tokens - offer.matched.tokens as f64).max(0.0);
+    let prefill_tokens = offer.uncached_tokens as f64 - popular_but_missing;
+    let running = f64::from(backend.sequences());
+    let mut cost = backend.backlog_tokens(conditions.now)
+        + prefill_tokens * (COST_PER_OWN_PREFILL_TOKEN + running)
+        + COST_PER_RUNNING_SEQUENCE * running;
+    if conditions.config.uses(Mechanism::AdapterAffinity)
+        && waiter.adapter.is_some_and(|adapter| !backend.is_running(adapter))
+    {
+        cost += COST_PER_ADAPTER * (1 + backend.running_adapters()) as f64;
+    }
+    cost
+}
+
+/// 1 for a backend that is about as fast as the fastest, or whose speed is not known yet; more for a slower one.
+fn slowness(conditions: &Conditions, backend: &Backend, fastest_reference_seconds: f64) -> f64 {
+    let seconds =
+        backend.speed().reference_seconds().filter(|_| conditions.config.uses(Mechanism::LearnedSpeeds));
+    seconds.map_or(1.0, |seconds| (seconds / fastest_reference_seconds / SIGNIFICANT_RATIO).max(1.0))
+}

@@ -1,0 +1,189 @@
+//! The scheduler's public methods. Each reads the pending events if it needs them, and delegates.
+
+use super::dispatch::{Decision, Dispatcher};
+use super::intake::{Submitted, submit};
+use super::progress::{FlightTracker, presume_output};
+use super::sharing;
+use super::snapshot::{Snapshot, snapshot};
+use super::state::State;
+use crate::backend::EngineLoad;
+use crate::config::Config;
+use crate::ids::{BackendId, ResponseId};
+use crate::job::{EventQueue, Job, Refusal};
+use crate::memory::BackendSpec;
+use crate::request::Request;
+use crate::siblings::{ExchangeReply, ExchangeRequest, StoreLink};
+use crate::time::Time;
+
+/// While jobs wait, the queue is looked at this often, because some gates open with time alone.
+const QUEUE_POLL_SECONDS: f64 = 0.005;
+const FLEET_TICK_SECONDS: f64 = 1.0;
+
+/// Decides when and where each request runs. The [crate's documentation](crate) has the order of calls.
+///
+/// A method that takes a [`BackendId`] does nothing for a backend that is not configured.
+pub struct Scheduler {
+    state: State,
+    dispatcher: Dispatcher,
+    flights: FlightTracker,
+    stepped_at: Time,
+    fleet_ticked_at: Time,
+}
+
+/// The path of a request.
+impl Scheduler {
+    /// `wake` is called, from any thread, whenever [`Self::step`] has something new to do.
+    pub fn new(config: Config, wake: impl Fn() + Send + Sync + 'static) -> Self {
+        Self {
+            state: State::new(config, EventQueue::new(wake)),
+            dispatcher: Dispatcher::default(),
+            flights: FlightTracker::default(),
+            stepped_at: Time::START,
+            fleet_ticked_at: Time::START,
+        }
+    }
+
+    /// Puts a job in the queue, unless it can be refused at once or has to be counted first.
+    pub fn submit(&mut self, now: Time, job: &Job) -> Result<Submitted, Refusal> {
+        if job.request.previous_response.is_some() {
+            // The response that it continues may have been stored a moment ago.
+            self.read_events(now);
+        }
+        submit(&mut self.state, now, job)
+    }
+
+    /// Takes in what has happened, and adds to `decisions` every job that is now admitted or refused.
+    pub fn step(&mut self, now: Time, decisions: &mut Vec<Decision>) {
+        self.stepped_at = now;
+        self.read_events(now);
+        sharing::fall_back_if_store_is_down(&mut self.state, now);
+        if now - self.fleet_ticked_at >= FLEET_TICK_SECONDS {
+            self.fleet_ticked_at = now;
+            self.state.fleet.tick(now);
+        }
+        if !self.state.queue.is_empty() {
+            self.dispatcher.dispatch(&mut self.state, now, decisions);
+        }
+    }
+
+    /// When to step again if nothing else happens first.
+    pub fn next_step(&self) -> Option<Time> {
+        let poll = (!self.state.queue.is_empty()).then_some(self.stepped_at + QUEUE_POLL_SECONDS);
+        poll.into_iter().chain(self.flights.next_release()).min()
+    }
+
+    /// Learns that the engine counted `tokens` in the request's prompt at position `prompt`.
+    pub fn calibrate(&mut self, now: Time, request: &Request, prompt: usize, tokens: u32) {
+        if let Ok((_, pool)) = self.state.fleet.pool_for(request.model.as_deref())
+            && let Some(model) = self.state.models.get_mut(pool.model)
+        {
+            model.learn_from_count(now, &request.prompts[prompt], tokens);
+        }
+    }
+
+    /// Counts a failure against a backend after its reservation has gone. An error reply may be the request's
+    /// own fault, so it counts only once another backend has served that request.
+    pub fn record_failure(&mut self, now: Time, id: BackendId) {
+        self.read_events(now);
+        if let Some(slot) = self.state.fleet.configured_slot(id)
+            && self.state.fleet[slot].health_mut().record_failure()
+        {
+            self.state.fleet.eject_unless_last(slot, now);
+        }
+    }
+
+    fn read_events(&mut self, now: Time) {
+        self.flights.read_events(&mut self.state, now);
+    }
+}
+
+/// What the control plane tells the scheduler.
+impl Scheduler {
+    /// Jobs that are waiting already keep their deadlines.
+    pub fn set_config(&mut self, config: Config) {
+        self.state.config = config;
+    }
+
+    /// Makes `specs` the fleet. A backend that stays keeps its ledger, even if its budget is now below what is
+    /// in use. One that goes gets no new jobs, and its running ones finish.
+    pub fn set_backends(&mut self, specs: Vec<BackendSpec>) {
+        self.state.fleet.set_backends(specs);
+        self.state.models.set_models(self.state.fleet.base_models());
+        sharing::require_leases(&mut self.state);
+    }
+
+    /// A backend that becomes healthy again goes through a slow start.
+    pub fn set_healthy(&mut self, now: Time, id: BackendId, is_healthy: bool) {
+        if let Some(slot) = self.state.fleet.configured_slot(id) {
+            self.state.fleet[slot].health_mut().set_up(is_healthy, now);
+        }
+    }
+
+    /// The engine's process is a new one, with an empty cache.
+    pub fn note_restart(&mut self, now: Time, id: BackendId) {
+        self.read_events(now);
+        if let Some(slot) = self.state.fleet.configured_slot(id) {
+            self.state.fleet[slot].note_restart(now);
+        }
+    }
+
+    /// Compares a scrape of the engine's metrics with the ledger.
+    pub fn report_load(&mut self, now: Time, id: BackendId, load: EngineLoad) {
+        self.read_events(now);
+        if let Some(slot) = self.state.fleet.configured_slot(id) {
+            presume_output(&mut self.state, now, slot);
+            self.state.fleet[slot].report_load(now, load);
+        }
+    }
+
+    /// From here on, budgets are shared through a state store. No other gateway may ever have had this `name`,
+    /// and names must sort by the gateways' start times.
+    pub fn join_siblings(&mut self, name: String) {
+        self.state.store = Some(StoreLink::new(name));
+        sharing::fall_back_if_store_is_down(&mut self.state, Time::START);
+    }
+
+    /// What to send to the store, or `None` if budgets are not shared.
+    pub fn begin_exchange(&mut self, now: Time) -> Option<ExchangeRequest> {
+        self.read_events(now);
+        sharing::fall_back_if_store_is_down(&mut self.state, now);
+        sharing::begin_exchange(&mut self.state, now)
+    }
+
+    /// Takes in the store's reply to the last [`Self::begin_exchange`].
+    pub fn finish_exchange(&mut self, now: Time, reply: ExchangeReply) {
+        sharing::finish_exchange(&mut self.state, now, reply);
+    }
+}
+
+/// Questions.
+impl Scheduler {
+    pub fn queue_len(&self) -> usize {
+        self.state.queue.len()
+    }
+
+    /// The healthy backends that serve a model, for a request that needs none of their memory.
+    pub fn healthy_backends(&self, model: Option<&str>) -> Result<Vec<BackendId>, Refusal> {
+        let (_, pool) = self.state.fleet.pool_for(model)?;
+        let healthy = self.state.fleet.members(pool).filter(|backend| backend.health().is_healthy());
+        let ids: Vec<BackendId> = healthy.map(|backend| backend.id()).collect();
+        if ids.is_empty() { Err(Refusal::NoBackend) } else { Ok(ids) }
+    }
+
+    /// The backend that stores a response, if it is known and healthy.
+    pub fn backend_storing(&mut self, now: Time, response: ResponseId) -> Option<BackendId> {
+        self.read_events(now);
+        let id = self.state.affinity.stored_response(response)?.backend;
+        let slot = self.state.fleet.configured_slot(id)?;
+        self.state.fleet[slot].health().is_healthy().then_some(id)
+    }
+
+    /// Seconds since the backend was last seen to generate, for any client.
+    pub fn seconds_since_progress(&self, now: Time, id: BackendId) -> Option<f64> {
+        self.state.fleet[self.state.fleet.configured_slot(id)?].health().seconds_since_progress(now)
+    }
+
+    pub fn snapshot(&self, now: Time) -> Snapshot {
+        snapshot(&self.state, self.dispatcher.observed(), now)
+    }
+}

@@ -1,0 +1,54 @@
+//! When a waiting job is refused.
+
+use super::state::State;
+use crate::ids::TicketId;
+use crate::job::Refusal;
+use crate::queue::Waiter;
+use crate::time::Time;
+
+/// Waiting jobs outlast the loss of every backend that could serve them for this long, in case of a restart.
+const STRANDED_AFTER_SECONDS: f64 = 60.0;
+
+/// What becomes of a job whose pool is gone, or has long been down.
+pub(super) enum Stranding {
+    Refuse(Refusal),
+    /// The job has not been waiting that long itself.
+    KeepWaiting,
+}
+
+/// `None` while the job's pool may still serve it.
+pub(super) fn stranding(state: &State, now: Time, waiter: &Waiter) -> Option<Stranding> {
+    let Some(pool) = state.fleet.pool(waiter.lane.pool) else {
+        return Some(Stranding::Refuse(state.fleet.refusal_for_missing_pool()));
+    };
+    if !state.fleet.members(pool).all(|backend| backend.health().seconds_down(now) > STRANDED_AFTER_SECONDS) {
+        None
+    } else if now - waiter.job.arrived < STRANDED_AFTER_SECONDS {
+        Some(Stranding::KeepWaiting)
+    } else {
+        Some(Stranding::Refuse(Refusal::NoBackend))
+    }
+}
+
+/// Takes one job out of the queue: one whose deadline has passed, or else one for which the queue has no room.
+pub(super) fn refuse_next(state: &mut State, now: Time) -> Option<(TicketId, Refusal)> {
+    let State { config, queue, fleet, models, .. } = state;
+    let expired = queue.expired(now);
+    let is_over_limit = queue.len() > config.queue_size || queue.body_bytes() > config.queue_bytes;
+    let ticket = expired.or_else(|| queue.first_to_refuse().filter(|_| is_over_limit))?;
+    let waiter = queue.remove(ticket)?;
+    if let Some(model) = fleet.pool(waiter.lane.pool).and_then(|pool| models.get_mut(pool.model)) {
+        model.record_refusal(now);
+    }
+    let (waited, retry_after) = (now - waiter.job.arrived, queue.retry_after(now));
+    let refusal = match waiter.target {
+        _ if expired.is_none() => {
+            Refusal::QueueFull { waiting: queue.len(), bytes: queue.body_bytes(), retry_after }
+        }
+        Some(target) if waited < config.queue_timeout => {
+            Refusal::WouldBeLate { target: target.seconds, retry_after }
+        }
+        _ => Refusal::QueueTimeout { waited, retry_after },
+    };
+    Some((ticket, refusal))
+}
