@@ -15,29 +15,40 @@ use crate::{
     Arrival, BackendFacts, ReportedUsage, RequestId, RequestKind, Router, RouterAction, Scrape, StreamChunk,
 };
 
+/// The relay first measures the text of a stream in this event.
+const FIRST_MEASURED_EVENT: u32 = 4;
+/// How much shorter than the context a prompt must be, in tokens.
+const VLLM_PROMPT_MARGIN: u32 = 1;
+const SGLANG_PROMPT_MARGIN: u32 = 6;
+
+/// A request in the scheduler's queue.
 struct Waiting {
     id: RequestId,
     ticket: Ticket,
     job: Job,
+    /// The true count, with which a call to `/tokenize` is answered.
     prompt_tokens: u32,
 }
 
+/// A request that has been sent to a backend, and how much of its stream has come.
 struct Running {
     reservation: Reservation,
     events: u32,
-    text: u32,
+    text_bytes: u32,
 }
 
-/// kvgate, less its sockets.
+/// kvgate without its sockets: what the relay does around the scheduler, as a [`Router`].
 pub struct VirtualGateway {
     scheduler: Scheduler,
-    /// In the order of the replicas.
+    /// In the order given to [`Router::start`].
     backends: Vec<BackendId>,
+    /// One request in this many goes straight to the first backend, unknown to the scheduler.
     bypass_every: Option<u64>,
+    /// Set by the scheduler's waker.
     has_news: Arc<AtomicBool>,
     waiting: HashMap<TicketId, Waiting>,
     running: HashMap<RequestId, Running>,
-    /// In reverse order.
+    /// The actions that have not been polled yet, with the next one last.
     decided: Vec<RouterAction>,
 }
 
@@ -73,7 +84,7 @@ impl VirtualGateway {
                     reservation.mark_sent();
                     let replica = self.backends.iter().position(|&id| id == reservation.backend);
                     let replica = replica.expect("the scheduler knows no other backends");
-                    self.running.insert(id, Running { reservation, events: 0, text: 0 });
+                    self.running.insert(id, Running { reservation, events: 0, text_bytes: 0 });
                     RouterAction::Dispatch { id, backend: replica }
                 }
                 Err(refusal) => refused(id, refusal),
@@ -117,12 +128,14 @@ impl Router for VirtualGateway {
         }
     }
 
-    fn stream(&mut self, now: Duration, id: RequestId, traffic: StreamChunk, _: bool) {
-        if let Some(Running { reservation, events, text }) = self.running.get_mut(&id) {
-            (*events, *text) = (*events + traffic.events, *text + traffic.text);
-            // The relay first measures the text in the fourth event.
-            let event_text = if *events < 4 { 0.0 } else { *text as f32 / (*events - 1) as f32 };
-            reservation.report_progress(time(now), *events, event_text);
+    fn stream(&mut self, now: Duration, id: RequestId, chunk: StreamChunk, _: bool) {
+        if let Some(Running { reservation, events, text_bytes }) = self.running.get_mut(&id) {
+            *events += chunk.events;
+            *text_bytes += chunk.text;
+            // The first event holds the role, and no text.
+            let bytes_per_event =
+                if *events < FIRST_MEASURED_EVENT { 0.0 } else { *text_bytes as f32 / (*events - 1) as f32 };
+            reservation.report_progress(time(now), *events, bytes_per_event);
         }
     }
 
@@ -172,10 +185,11 @@ fn time(since_start: Duration) -> Time {
     Time::from_seconds(since_start.as_secs_f64())
 }
 
+/// What the control plane would tell the scheduler of this backend.
 fn spec((index, facts): (usize, &BackendFacts)) -> BackendSpec {
     let (held_back, prompt_margin) = match facts.engine {
-        EngineKind::Vllm => (facts.block_size, 1),
-        EngineKind::Sglang => (0, 6),
+        EngineKind::Vllm => (facts.block_size, VLLM_PROMPT_MARGIN),
+        EngineKind::Sglang => (0, SGLANG_PROMPT_MARGIN),
     };
     BackendSpec {
         name: format!("replica-{index}"),
