@@ -2,7 +2,7 @@
 //! An input's first three bytes choose the cuts and some padding, and the rest is the reply.
 #![no_main]
 
-#[path = "../../relay/src/watch.rs"]
+#[path = "../../relay/src/api/watcher.rs"]
 mod watch;
 
 use kvgate_core::Usage;

@@ -15,10 +15,10 @@ use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, Semaphore, oneshot};
 
-use crate::retries::Budget;
-use crate::rules::{GatewayConfig, Rules};
-use crate::stats::Stats;
-use crate::upstream::{BackendConfig, Upstream};
+use crate::proxy::retry::Budget;
+use crate::settings::{GatewayConfig, Rules};
+use crate::telemetry::stats::Stats;
+use crate::upstream::client::{BackendConfig, Upstream};
 
 /// Counts that may be asked of the engines at once.
 const COUNTS_AT_ONCE: usize = 16;

@@ -11,12 +11,12 @@ use http::{HeaderValue, Method};
 use kvgate_core::{Placement, Priority, Time, Usage};
 use serde_json::json;
 
-use crate::access::Tenant;
+use crate::auth::Tenant;
 use crate::error::clip;
 use crate::gateway::Gateway;
-use crate::rules::Rules;
-use crate::stats::Outcome;
-use crate::upstream::Upstream;
+use crate::settings::Rules;
+use crate::telemetry::stats::Outcome;
+use crate::upstream::client::Upstream;
 
 /// A reader of the log that falls this many lines behind loses lines, and never slows a request.
 const LOG_BACKLOG: usize = 8192;
@@ -67,7 +67,7 @@ impl Record {
         let own = |value: &HeaderValue| HeaderValue::from_bytes(value.as_bytes()).ok();
         let path = rules.config.access_log.then(|| clip(head.uri.path()).parse().ok()).flatten();
         Box::new(Self {
-            id: crate::headers::request_id(&head.headers),
+            id: crate::api::headers::request_id(&head.headers),
             method: head.method.clone(),
             path: path.unwrap_or(PathAndQuery::from_static("/")),
             trace: rules.config.access_log.then(|| own(head.headers.get("traceparent")?)).flatten(),
@@ -111,7 +111,7 @@ impl Record {
             "tenant": self.tenant.as_ref().map(|tenant| &tenant.name),
             "priority": self.class,
             "status": self.status,
-            "result": crate::access::RESULTS[self.result()],
+            "result": crate::auth::RESULTS[self.result()],
             "error": self.error,
             "backend": self.placed.as_ref().map(|(upstream, _)| &upstream.config.spec.name),
             "reason": placement.map(|placement| placement.reason),

@@ -28,10 +28,10 @@ use tokio::net::TcpStream;
 use tokio::task::coop::unconstrained;
 use tokio_rustls::TlsConnector;
 
-use crate::bell::Bell;
-use crate::headers::{API_KEY, RANK};
-use crate::stats::BackendStats;
-use crate::tls::{self, Stream};
+use crate::api::headers::{API_KEY, RANK};
+use crate::net::tls::{self, Stream};
+use crate::telemetry::stats::BackendStats;
+use crate::upstream::driver_waker::Bell;
 
 /// The engines close a connection after 5 idle seconds.
 const IDLE_LIMIT: Duration = Duration::from_secs(3);

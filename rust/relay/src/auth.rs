@@ -8,9 +8,9 @@ use http::header::AUTHORIZATION;
 use kvgate_core::{Priority, SessionId, TenantId};
 use serde::Deserialize;
 
+use crate::api::headers::{API_KEY, PRIORITY, SESSION_ID, SMG_ROUTING_KEY, TENANT};
 use crate::error::Error;
-use crate::headers::{API_KEY, PRIORITY, SESSION_ID, SMG_ROUTING_KEY, TENANT};
-use crate::rules::Rules;
+use crate::settings::Rules;
 
 /// How a tenant's request ended.
 pub(crate) const RESULTS: [&str; 4] = ["completed", "refused", "failed", "cancelled"];

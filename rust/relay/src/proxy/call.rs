@@ -8,17 +8,18 @@ use std::sync::atomic::Ordering::Relaxed;
 use http::Response;
 use kvgate_core::{EngineCount, Fault, Job, Placement, Refusal, ResponseId, Route, Time};
 
-use crate::attempt::Attempt;
+use crate::api::edit;
+use crate::api::headers;
 use crate::error::Error;
 use crate::gateway::{Admitted, Entry, Gateway};
-use crate::handler::Reply;
-use crate::overflow::Overflow;
-use crate::record::Record;
-use crate::reply::{Cut, ReplyBody};
-use crate::retries::{Setback, Strikes};
-use crate::stats::Outcome;
-use crate::upstream::{Failure, Message, Upstream};
-use crate::{edit, headers};
+use crate::proxy::attempt::Attempt;
+use crate::proxy::overflow::Overflow;
+use crate::proxy::prepare::Reply;
+use crate::proxy::reply::{Cut, ReplyBody};
+use crate::proxy::retry::{Setback, Strikes};
+use crate::telemetry::record::Record;
+use crate::telemetry::stats::Outcome;
+use crate::upstream::client::{Failure, Message, Upstream};
 
 /// Older SGLang wants one token more than the limit that it states, so a fitted request may need a second go.
 const FITTINGS: u64 = 2;

@@ -11,7 +11,7 @@ use hyper::body::Body;
 use tokio::time::{Instant, timeout_at};
 
 use crate::error::Error;
-use crate::rules::GatewayConfig;
+use crate::settings::GatewayConfig;
 
 /// Memory is set aside for at most this much before it has come, whatever length a client announces.
 const TRUSTED_LENGTH: usize = 1 << 20;

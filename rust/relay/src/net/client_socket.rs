@@ -11,7 +11,7 @@ use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 
-use crate::stall::Stall;
+use crate::net::reader_timeout::Stall;
 
 /// An event and its framing are cheaper to join than to write in parts, which goes through the file layer.
 const SMALL_WRITE: usize = 512;

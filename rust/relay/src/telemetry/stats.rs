@@ -8,10 +8,10 @@ use kvgate_core::Snapshot;
 use serde::Serialize;
 use strum::VariantArray;
 
-use crate::access::RESULTS;
+use crate::auth::RESULTS;
 use crate::error::ErrorCode;
 use crate::gateway::Gateway;
-use crate::histogram::{Distribution, Histogram};
+use crate::telemetry::histogram::{Distribution, Histogram};
 
 /// How an attempt on a backend ended.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -8,8 +8,8 @@ use kvgate_core::{EngineCount, Job, Placement};
 
 use crate::error::Error;
 use crate::gateway::Gateway;
-use crate::handler::Reply;
-use crate::upstream::{Message, Upstream};
+use crate::proxy::prepare::Reply;
+use crate::upstream::client::{Message, Upstream};
 
 /// What vLLM and SGLang say of it, in any version.
 const PHRASES: [&str; 4] = ["context length", "max_model_len", "max_total_tokens", "is too large"];

@@ -11,14 +11,17 @@ use http::{Method, Response};
 use hyper::body::Body;
 use kvgate_core::{Job, ReadError, Refusal, Request, Route, read_request};
 
-use crate::attempt::Attempt;
-use crate::endpoint::Endpoint;
+use crate::api::edit;
+use crate::api::headers;
+use crate::api::routes::Endpoint;
+use crate::auth as access;
 use crate::error::{Error, clip};
 use crate::gateway::Gateway;
-use crate::record::Record;
-use crate::reply::ReplyBody;
-use crate::upstream::{Message, Upstream};
-use crate::{access, edit, headers, upload};
+use crate::proxy::attempt::Attempt;
+use crate::proxy::reply::ReplyBody;
+use crate::proxy::upload;
+use crate::telemetry::record::Record;
+use crate::upstream::client::{Message, Upstream};
 
 /// A larger body is read on another thread, so that streams keep their pace.
 const READ_INLINE: usize = 512 * 1024;
@@ -64,7 +67,7 @@ impl Gateway {
         if self.is_closed.load(Relaxed) {
             return Err(Error::shutting_down());
         }
-        if extensions.get::<crate::front::OverLimit>().is_some() {
+        if extensions.get::<crate::server::listener::OverLimit>().is_some() {
             return Err(Error::too_many_connections(rules.config.max_connections));
         }
         let announced = headers.get(CONTENT_LENGTH).and_then(|value| value.to_str().ok()?.parse().ok());

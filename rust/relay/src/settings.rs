@@ -8,8 +8,8 @@ use kvgate_core::Config;
 use serde::Deserialize;
 use tokio_rustls::TlsAcceptor;
 
-use crate::access::{Tenant, TenantConfig};
-use crate::tls;
+use crate::auth::{Tenant, TenantConfig};
+use crate::net::tls;
 
 /// Times are in seconds.
 #[derive(Deserialize)]

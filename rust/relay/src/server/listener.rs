@@ -22,10 +22,10 @@ use tokio::sync::watch;
 
 use crate::error::{Error, ErrorCode};
 use crate::gateway::Gateway;
-use crate::reply::ReplyBody;
-use crate::socket::ClientSocket;
-use crate::stall::Stall;
-use crate::tls::Stream;
+use crate::net::client_socket::ClientSocket;
+use crate::net::reader_timeout::Stall;
+use crate::net::tls::Stream;
+use crate::proxy::reply::ReplyBody;
 
 /// Accepting fails while the process is out of descriptors, and retrying at once would starve the streams.
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(20);

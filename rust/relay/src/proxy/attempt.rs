@@ -6,12 +6,12 @@ use std::task::{Context, Poll, ready};
 
 use kvgate_core::{Fault, Request, Reservation, ResponseId, Route, Time};
 
+use crate::api::watcher::{Watcher, response_id};
 use crate::gateway::Gateway;
-use crate::record::{Ending, Record};
-use crate::stats::Outcome;
-use crate::upstream::Upstream;
-use crate::watch::{Watcher, response_id};
-use crate::watchdog::{Watchdog, first_limit};
+use crate::telemetry::record::{Ending, Record};
+use crate::telemetry::stats::Outcome;
+use crate::upstream::client::Upstream;
+use crate::upstream::deadline::{Watchdog, first_limit};
 
 /// Dropped before it is settled, it counts as cancelled by the client.
 pub(crate) struct Attempt {

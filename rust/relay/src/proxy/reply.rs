@@ -10,11 +10,11 @@ use http::response::Parts;
 use hyper::body::{Body, Frame};
 use kvgate_core::{Fault, Route, Usage};
 
-use crate::attempt::Attempt;
-use crate::headers::is_event_stream;
-use crate::record::{Ending, Record};
-use crate::upstream::Download;
-use crate::watch::{Watcher, opening_error};
+use crate::api::headers::is_event_stream;
+use crate::api::watcher::{Watcher, opening_error};
+use crate::proxy::attempt::Attempt;
+use crate::telemetry::record::{Ending, Record};
+use crate::upstream::client::Download;
 
 /// Chunks that have already arrived are joined into one write, up to about this size.
 const BATCH: usize = 32 * 1024;

@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde_json::json;
 
 use crate::gateway::Gateway;
-use crate::upstream::{Message, Upstream};
+use crate::upstream::client::{Message, Upstream};
 
 /// A million tokens take an engine about this long.
 const TIME_LIMIT: Duration = Duration::from_secs(5);

@@ -20,8 +20,8 @@ use tokio::sync::mpsc;
 use tokio::task::AbortHandle;
 
 use crate::gateway::Gateway;
-use crate::reply::ReplyBody;
-use crate::stall::Stall;
+use crate::net::reader_timeout::Stall;
+use crate::proxy::reply::ReplyBody;
 
 /// Past this, a reply is no longer read from its backend until its client has caught up.
 const OUTBOX_LIMIT: usize = 64 * 1024;

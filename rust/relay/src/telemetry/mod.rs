@@ -1,0 +1,3 @@
+pub(crate) mod histogram;
+pub(crate) mod record;
+pub(crate) mod stats;

@@ -1,0 +1,4 @@
+pub(crate) mod client;
+pub(crate) mod deadline;
+pub(crate) mod driver_waker;
+pub(crate) mod token_count;
