@@ -1,4 +1,4 @@
-//! The request reader against serde_json. An input's first byte chooses the route, and the rest is the body.
+//! The request reader, compared with serde_json. An input's first byte chooses the route, and the rest is the body.
 #![no_main]
 
 use kvgate_core::{MAX_DEPTH, ReadError, Request, Route, read_request};
@@ -15,8 +15,13 @@ const ROUTES: [Route; 8] = [
     Route::Generate,
     Route::Other,
 ];
-const LIMITS: [&str; 5] =
+/// Any API's name for the output limit counts, in this order, if the route's own is absent.
+const OUTPUT_LIMIT_FIELDS: [&str; 5] =
     ["max_completion_tokens", "max_output_tokens", "max_tokens", "max_new_tokens", "n_predict"];
+/// The reader's cap on `n`.
+const MAX_SEQUENCES_PER_PROMPT: u32 = 16_384;
+/// The length of one `\uXXXX`.
+const UNICODE_ESCAPE_BYTES: usize = 6;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Some((&route, body)) = input.split_first() else { return };
@@ -27,7 +32,8 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
             assert!(value.is_object() && spelling.depth <= MAX_DEPTH);
             check_fields(&request, &value);
             check_pieces(&request, body);
-            // Padded, since the body's length bounds how often a query is copied.
+            // The same JSON in another spelling must read the same. It is padded to the body's length,
+            // because that length bounds how often the reader copies a rerank's query.
             let mut plain = spelling.plain;
             plain.resize(plain.len().max(body.len()), b' ');
             let again = read_request(route, &plain).unwrap();
@@ -43,6 +49,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     }
 });
 
+/// The reader finds the same model, limits and prompts as a full parse does.
 fn check_fields(request: &Request, value: &Value) {
     assert_eq!(request.model.as_deref(), value["model"].as_str().filter(|model| !model.is_empty()));
     if !request.route.generates() {
@@ -55,8 +62,11 @@ fn check_fields(request: &Request, value: &Value) {
             Route::Responses => &["max_output_tokens"],
             _ => &["max_tokens"],
         };
-        assert_eq!(request.max_tokens, own.iter().chain(&LIMITS).find_map(|name| count(&value[name])));
-        assert_eq!(request.n, count(&value["n"]).unwrap_or(1).clamp(1, 16_384));
+        assert_eq!(
+            request.max_tokens,
+            own.iter().chain(&OUTPUT_LIMIT_FIELDS).find_map(|name| count(&value[name]))
+        );
+        assert_eq!(request.n, count(&value["n"]).unwrap_or(1).clamp(1, MAX_SEQUENCES_PER_PROMPT));
     }
     if request.route == Route::Completions {
         assert_eq!(request.truncate.is_some(), !value["truncate_prompt_tokens"].is_null());
@@ -66,6 +76,7 @@ fn check_fields(request: &Request, value: &Value) {
     }
 }
 
+/// Each prompt's pieces add up to its totals, and its span is a JSON string in the body.
 fn check_pieces(request: &Request, body: &[u8]) {
     assert!(!request.prompts.is_empty());
     assert!(request.prompts.iter().map(|prompt| prompt.hashes.len()).sum::<usize>() <= body.len());
@@ -80,11 +91,13 @@ fn check_pieces(request: &Request, body: &[u8]) {
     }
 }
 
+/// A count, which the engines accept as a number or as a string of one.
 fn count(value: &Value) -> Option<u32> {
     let number: f64 = value.as_str().or(value.as_number().map(|number| number.as_str()))?.parse().ok()?;
     (number >= 0.0).then_some(number as u32)
 }
 
+/// The request as text to compare, without its positions in the body, which depend on the spelling.
 fn without_spans(mut request: Request) -> String {
     request.prompts.iter_mut().for_each(|prompt| prompt.span = None);
     format!("{request:?}")
@@ -96,12 +109,14 @@ fn parse(json: &[u8]) -> Option<Value> {
     Value::deserialize(&mut parser).ok().filter(|_| parser.end().is_ok())
 }
 
+/// A body written again, without what the engines' Python parser accepts and serde_json does not.
 #[derive(Default)]
 struct Spelling {
     /// The same keys and values in the same order, with each string as serde_json writes it.
     plain: Vec<u8>,
-    /// And with numbers in place of the words that only Python's parser takes.
+    /// As `plain`, with numbers in place of `NaN` and `Infinity`, so that serde_json can parse it.
     strict: Vec<u8>,
+    /// The deepest nesting of arrays and objects.
     depth: usize,
 }
 
@@ -115,8 +130,8 @@ fn respell(body: &[u8]) -> Option<Spelling> {
             spelling.strict.extend(number.bytes());
             rest = &rest[word.len()..];
         } else if byte == b'"' {
-            let text = string(&mut rest)?;
-            // serde_json takes an object with such a key for a number.
+            let text = take_string(&mut rest)?;
+            // With `arbitrary_precision`, serde_json would read an object with such a key as a number.
             if text.starts_with("$serde_json") {
                 spelling.strict.extend(b"\"$\"");
             } else {
@@ -134,17 +149,18 @@ fn respell(body: &[u8]) -> Option<Spelling> {
     Some(spelling)
 }
 
-/// Takes a string off the front. Half of a surrogate pair, `\uDxxx`, reads as `\uExxx`.
-fn string(rest: &mut &[u8]) -> Option<String> {
+/// Takes a JSON string off the front of `rest`. Half of a surrogate pair, `\uDxxx`, is not valid in a Rust
+/// string, so it is read as `\uExxx`, as the request reader does.
+fn take_string(rest: &mut &[u8]) -> Option<String> {
     let unit = |bytes: &[u8]| {
         u16::from_str_radix(str::from_utf8(bytes.strip_prefix(b"\\u")?.get(..4)?).ok()?, 16).ok()
     };
     let (mut json, mut at) = (vec![b'"'], 1);
     while *rest.get(at)? != b'"' {
         let here = &rest[at..];
-        let (length, lone) = match (unit(here), here.get(6..).and_then(unit)) {
-            (Some(0xD800..0xDC00), Some(0xDC00..0xE000)) => (12, false),
-            (Some(0xD800..0xE000), _) => (6, true),
+        let (length, lone) = match (unit(here), here.get(UNICODE_ESCAPE_BYTES..).and_then(unit)) {
+            (Some(0xD800..0xDC00), Some(0xDC00..0xE000)) => (2 * UNICODE_ESCAPE_BYTES, false),
+            (Some(0xD800..0xE000), _) => (UNICODE_ESCAPE_BYTES, true),
             _ => (1 + usize::from(here[0] == b'\\'), false),
         };
         json.extend(here.get(..length)?);

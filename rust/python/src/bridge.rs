@@ -45,7 +45,7 @@ impl Bridge {
 }
 
 #[pyclass(frozen)]
-pub struct Call(kvgate_relay::Exchange);
+pub struct Call(kvgate_relay::BridgedCall);
 
 #[pymethods]
 impl Call {

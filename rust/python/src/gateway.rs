@@ -3,8 +3,8 @@
 use std::net::Ipv4Addr;
 use std::sync::{Arc, Mutex};
 
-use kvgate_core::{Route, read_request};
-use kvgate_relay::Runner;
+use kvgate_core::{BackendId, Route, read_request};
+use kvgate_relay::RelayThread;
 use pyo3::prelude::*;
 use serde::Serialize;
 
@@ -26,7 +26,7 @@ struct ExchangeArguments {
 pub struct Gateway {
     pub inner: Arc<kvgate_relay::Gateway>,
     /// Dropping the runner stops the gateway's thread. `None` once closed.
-    runner: Mutex<Option<Runner>>,
+    runner: Mutex<Option<RelayThread>>,
 }
 
 #[pymethods]
@@ -38,51 +38,55 @@ impl Gateway {
     }
 
     fn reconfigure(&self, config: &Bound<PyAny>) -> PyResult<()> {
-        self.inner.reconfigure(from_python(config)?).map_err(value_error)
+        self.inner.set_config(from_python(config)?).map_err(value_error)
     }
 
     fn refuse_new_requests(&self) {
-        self.inner.close();
+        self.inner.refuse_new_calls();
     }
 
     fn open_requests(&self) -> usize {
-        self.inner.open_requests()
+        self.inner.open_calls()
     }
 
     fn silent_seconds(&self, name: &str) -> Option<f64> {
-        self.inner.silence(name)
+        self.inner.dispatcher().seconds_since_progress(BackendId::named(name))
     }
 
     fn set_backends(&self, backends: &Bound<PyAny>) -> PyResult<()> {
-        self.inner.configure(from_python(backends)?).map_err(value_error)
+        self.inner.set_backends(from_python(backends)?).map_err(value_error)
     }
 
     fn set_healthy(&self, name: &str, healthy: bool) {
-        self.inner.set_healthy(name, healthy);
+        self.inner.dispatcher().set_healthy(BackendId::named(name), healthy);
     }
 
     fn report_restart(&self, name: &str) {
-        self.inner.restarted(name);
+        self.inner.dispatcher().note_restart(BackendId::named(name));
     }
 
     fn report_load(&self, name: &str, load: &Bound<PyAny>) -> PyResult<()> {
-        self.inner.report(name, from_python(load)?);
+        self.inner.dispatcher().report_load(BackendId::named(name), from_python(load)?);
         Ok(())
     }
 
     fn calibrate(&self, body: &[u8], chat: bool, tokens: u32) -> PyResult<()> {
         let request =
             read_request(if chat { Route::Chat } else { Route::Completions }, body).map_err(value_error)?;
-        self.inner.calibrate(&request, 0, tokens);
+        self.inner.dispatcher().calibrate(&request, 0, tokens);
         Ok(())
     }
 
     fn share_as(&self, name: String) {
-        self.inner.share_as(name);
+        self.inner.dispatcher().join_siblings(name);
     }
 
     fn begin_exchange<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        let request = self.inner.outgoing().ok_or_else(|| value_error("the budgets are not shared"))?;
+        let request = self
+            .inner
+            .dispatcher()
+            .begin_exchange()
+            .ok_or_else(|| value_error("the budgets are not shared"))?;
         let arguments = ExchangeArguments {
             asks: serde_json::to_string(&request.asks).map_err(value_error)?,
             uses: serde_json::to_string(&request.uses).map_err(value_error)?,
@@ -93,7 +97,7 @@ impl Gateway {
     }
 
     fn finish_exchange(&self, reply: &[u8]) -> PyResult<()> {
-        self.inner.incoming(serde_json::from_slice(reply).map_err(value_error)?);
+        self.inner.dispatcher().finish_exchange(serde_json::from_slice(reply).map_err(value_error)?);
         Ok(())
     }
 
@@ -108,7 +112,7 @@ impl Gateway {
 
 #[pyclass(frozen)]
 pub struct Listener {
-    inner: kvgate_relay::Front,
+    inner: kvgate_relay::Listener,
     #[pyo3(get)]
     port: u16,
 }
@@ -120,7 +124,7 @@ impl Listener {
         let listener = listen(host, port)?;
         let port = listener.local_addr()?.port();
         let app = (Ipv4Addr::LOCALHOST, app_port).into();
-        Ok(Self { inner: kvgate_relay::Front::start(gateway.inner.clone(), listener, app)?, port })
+        Ok(Self { inner: kvgate_relay::Listener::start(gateway.inner.clone(), listener, app)?, port })
     }
 
     fn close(&self) {
@@ -128,6 +132,6 @@ impl Listener {
     }
 
     fn open_connections(&self) -> usize {
-        self.inner.open()
+        self.inner.open_sockets()
     }
 }

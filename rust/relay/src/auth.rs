@@ -1,93 +1,131 @@
 //! Who sent a request, and how urgent it is.
 
+use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 
-use http::HeaderMap;
 use http::header::AUTHORIZATION;
+use http::{HeaderMap, HeaderName, HeaderValue};
 use kvgate_core::{Priority, SessionId, TenantId};
 use serde::Deserialize;
 
 use crate::api::headers::{API_KEY, PRIORITY, SESSION_ID, SMG_ROUTING_KEY, TENANT};
 use crate::error::Error;
-use crate::settings::Rules;
+use crate::telemetry::TenantStats;
 
-/// How a tenant's request ended.
-pub(crate) const RESULTS: [&str; 4] = ["completed", "refused", "failed", "cancelled"];
+const BEARER_PREFIX: &[u8] = b"bearer ";
+/// The share of a tenant that only a header names.
+const DEFAULT_SHARE: f64 = 1.0;
 
+/// A tenant as the operator declares it.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct TenantConfig {
     pub name: String,
     pub keys: Vec<String>,
-    /// The highest class that its requests can have.
+    /// The highest priority that its requests can have.
     pub priority: Priority,
+    /// Its weight against other tenants in the queue.
     pub share: f64,
-    /// It stands for all clients, so their headers say who they are and how urgent.
+    /// Its key is shared by all clients, so each request's headers give the tenant and the priority.
     pub delegates: bool,
 }
 
+/// The owner of one or more API keys. The fields are those of [`TenantConfig`].
 pub(crate) struct Tenant {
-    pub name: String,
+    pub name: Arc<str>,
     priority: Priority,
     share: f64,
     delegates: bool,
-    pub results: Arc<[AtomicU64; RESULTS.len()]>,
+    pub stats: Arc<TenantStats>,
 }
 
-impl Tenant {
-    pub fn new(config: &TenantConfig, earlier: Option<&Self>) -> Self {
-        let TenantConfig { priority, share, delegates, .. } = *config;
-        let results = earlier.map(|earlier| earlier.results.clone()).unwrap_or_default();
-        Self { name: config.name.clone(), priority, share, delegates, results }
+/// The tenant of each API key. With no keys, the gateway asks for none.
+#[derive(Default)]
+pub(crate) struct Keyring {
+    /// The standard hasher is keyed at random, so the time that a lookup takes reveals nothing about a key.
+    tenants_by_key: HashMap<Vec<u8>, Arc<Tenant>>,
+}
+
+impl Keyring {
+    /// A tenant that `previous` has under the same name keeps its counters.
+    pub fn new(configs: &[TenantConfig], previous: &Self) -> Self {
+        let mut tenants_by_key = HashMap::new();
+        for config in configs {
+            let earlier = previous.tenants().find(|tenant| *tenant.name == config.name);
+            let tenant = Arc::new(Tenant {
+                name: config.name.as_str().into(),
+                priority: config.priority,
+                share: config.share,
+                delegates: config.delegates,
+                stats: earlier.map(|earlier| earlier.stats.clone()).unwrap_or_default(),
+            });
+            tenants_by_key.extend(config.keys.iter().map(|key| (key.clone().into_bytes(), tenant.clone())));
+        }
+        Self { tenants_by_key }
+    }
+
+    /// Each tenant, once for each of its keys.
+    pub fn tenants(&self) -> impl Iterator<Item = &Tenant> {
+        self.tenants_by_key.values().map(Arc::as_ref)
+    }
+
+    /// If the gateway has keys, checks the request's and takes it out of `headers`, so that no engine sees it.
+    pub fn authenticate(&self, headers: &mut HeaderMap) -> Result<Option<Arc<Tenant>>, Error> {
+        if self.tenants_by_key.is_empty() {
+            return Ok(None);
+        }
+        let (authorization, api_key) = (headers.remove(AUTHORIZATION), headers.remove(API_KEY));
+        let given =
+            [authorization.as_ref().and_then(bearer_token), api_key.as_ref().map(HeaderValue::as_bytes)];
+        match given.into_iter().flatten().find_map(|key| self.tenants_by_key.get(key.trim_ascii())) {
+            Some(tenant) => Ok(Some(tenant.clone())),
+            None if given == [None, None] => Err(Error::missing_key()),
+            None => Err(Error::invalid_key()),
+        }
     }
 }
 
+fn bearer_token(authorization: &HeaderValue) -> Option<&[u8]> {
+    let (scheme, token) = authorization.as_bytes().split_at_checked(BEARER_PREFIX.len())?;
+    scheme.eq_ignore_ascii_case(BEARER_PREFIX).then_some(token)
+}
+
+/// The sender of one request, in the scheduler's terms.
+#[derive(Clone, Copy)]
 pub(crate) struct Caller {
     pub tenant: TenantId,
     pub share: f64,
-    pub class: Priority,
+    pub priority: Priority,
     pub session: Option<SessionId>,
 }
 
-/// Checks the request's key, if the gateway has any, and takes it out of the headers.
-pub(crate) fn authenticate(rules: &Rules, headers: &mut HeaderMap) -> Result<Option<Arc<Tenant>>, Error> {
-    if rules.keys.is_empty() {
-        return Ok(None);
+impl Caller {
+    /// `key_owner` is the tenant of the request's API key. Unless that delegates, the headers cannot name
+    /// another tenant, and can lower the priority but not raise it.
+    pub fn identify(key_owner: Option<&Tenant>, headers: &HeaderMap) -> Result<Self, Error> {
+        let asked = asked_priority(headers)?;
+        let (tenant, share, priority) = match key_owner.filter(|owner| !owner.delegates) {
+            Some(owner) => {
+                // Priorities are ordered from high to low, so the greater is the less urgent.
+                let priority = asked.map_or(owner.priority, |asked| asked.max(owner.priority));
+                (TenantId::named(owner.name.as_bytes()), owner.share, priority)
+            }
+            None => {
+                let tenant = non_empty(headers, TENANT).map_or(TenantId::ANONYMOUS, TenantId::named);
+                (tenant, DEFAULT_SHARE, asked.unwrap_or_default())
+            }
+        };
+        let session = non_empty(headers, SESSION_ID).or_else(|| non_empty(headers, SMG_ROUTING_KEY));
+        Ok(Self { tenant, share, priority, session: session.map(|name| SessionId::named(tenant, name)) })
     }
-    let (authorization, api_key) = (headers.remove(AUTHORIZATION), headers.remove(API_KEY));
-    let bearer = authorization.as_ref().and_then(|value| {
-        let (scheme, key) = value.as_bytes().split_at_checked(7)?;
-        scheme.eq_ignore_ascii_case(b"bearer ").then_some(key)
-    });
-    let given = [bearer, api_key.as_ref().map(|value| value.as_bytes())];
-    let tenant = given.into_iter().flatten().find_map(|key| rules.keys.get(key.trim_ascii()));
-    tenant.cloned().map(Some).ok_or_else(if given == [None, None] {
-        Error::missing_key
-    } else {
-        Error::invalid_key
-    })
 }
 
-/// A client's headers can lower its priority, but never outrank its key.
-pub(crate) fn identify(tenant: Option<&Tenant>, headers: &HeaderMap) -> Result<Caller, Error> {
-    let name = |header| headers.get(header).filter(|value| !value.is_empty()).map(|value| value.as_bytes());
-    let asked = match headers.get(PRIORITY).map(|value| value.as_bytes().to_ascii_lowercase()).as_deref() {
-        Some(b"high") => Some(Priority::High),
-        Some(b"normal") => Some(Priority::Normal),
-        Some(b"low") => Some(Priority::Low),
-        Some(_) => return Err(Error::invalid_priority()),
-        None => None,
-    };
-    let (id, share, class) = match tenant.filter(|tenant| !tenant.delegates) {
-        Some(tenant) => (
-            TenantId::named(tenant.name.as_bytes()),
-            tenant.share,
-            asked.unwrap_or(Priority::High).max(tenant.priority),
-        ),
-        None => (name(TENANT).map_or(TenantId::ANONYMOUS, TenantId::named), 1.0, asked.unwrap_or_default()),
-    };
-    let session =
-        [SESSION_ID, SMG_ROUTING_KEY].into_iter().find_map(name).map(|session| SessionId::named(id, session));
-    Ok(Caller { tenant: id, share, class, session })
+fn asked_priority(headers: &HeaderMap) -> Result<Option<Priority>, Error> {
+    let Some(value) = headers.get(PRIORITY) else { return Ok(None) };
+    let priority = value.to_str().ok().and_then(|name| name.parse().ok());
+    priority.map(Some).ok_or_else(Error::invalid_priority)
+}
+
+fn non_empty(headers: &HeaderMap, name: HeaderName) -> Option<&[u8]> {
+    headers.get(name).map(HeaderValue::as_bytes).filter(|value| !value.is_empty())
 }

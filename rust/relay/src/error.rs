@@ -188,7 +188,7 @@ impl Error {
         Self::new(ErrorCode::BackendTimeout, message)
     }
 
-    pub fn backend_failed(backend: &str, cause: &str, attempts: u32) -> Self {
+    pub fn backend_failed(backend: &str, cause: &str, attempts: usize) -> Self {
         let message = format!("The backend {backend} gave no reply: {cause}. Backends tried: {attempts}.");
         Self::new(ErrorCode::BackendFailed, message)
     }

@@ -1,26 +1,64 @@
-//! Carries a request to a backend and its reply back.
+//! Carries a client's request to a backend, and the reply back.
 //!
-//! [`Gateway::handle`] is the one handler of the inference routes, and does not know what serves it.
-//! [`Front`] serves it on a port, and [`Bridge`] offers it to an event loop in another thread.
+//! [`Gateway::start`] starts the relay's thread. Requests reach it through a [`Listener`] on a port, or
+//! through a [`Bridge`] from an event loop in another thread. Either way each becomes a `proxy::Call`, which
+//!
+//! 1. checks the key, reads the body and makes a job of it;
+//! 2. waits for the [`Dispatcher`] to admit the job to a backend;
+//! 3. makes an attempt there, and asks `verdict::judge` what its outcome means;
+//! 4. goes back to step 2 if the verdict is to retry, which it can be until the client has had a byte;
+//! 5. passes the reply on as it arrives, reporting its progress to the scheduler.
+//!
+//! Each module below imports only from those before it.
 
-mod api;
-mod auth;
+// The scheduler's time, from a clock that tests can pause.
+mod clock;
+
+// The gateway's own errors: code, status and body.
 mod error;
-mod gateway;
+
+// What an attempt's outcome means: whose fault it is, whether to retry, which label it gets.
+mod verdict;
+
+// Sockets and TLS.
 mod net;
-mod proxy;
-mod server;
-mod settings;
+
+// The engines' HTTP APIs: routes, headers, events, usage and edits.
+mod api;
+
+// Counters, each call's record, and the access log.
 mod telemetry;
+
+// API keys and tenants.
+mod auth;
+
+// What the operator has set.
+mod settings;
+
+// The scheduler's only owner, and the task that drives it.
+mod dispatch;
+
+// Connections to backends, their deadlines, and token counts.
 mod upstream;
+
+// One call, from its arrival to its last byte.
+mod proxy;
+
+// Wires the parts together, and runs them on a thread.
+mod gateway;
+
+// The two ways in: a listening port, and a bridge from an ASGI server.
+mod server;
 
 pub use api::headers::{HeaderRow, header_table};
 pub use api::routes::{ProxiedRoute, proxied_routes};
+/// For the fuzz targets in `rust/fuzz`.
+#[doc(hidden)]
+pub use api::{openai::opening_error_status, responses::response_id, watcher::ReplyWatcher};
+pub use dispatch::Dispatcher;
 pub use error::{ErrorRow, error_codes};
-pub use gateway::{Gateway, Runner};
-pub use proxy::reply::ReplyBody;
-pub use server::bridge::{Bridge, Delivery, Exchange, Flow};
-pub use server::listener::Front;
+pub use gateway::{Gateway, RelayThread};
+pub use server::{Bridge, BridgedCall, Delivery, Flow, Listener};
 pub use settings::GatewayConfig;
-pub use telemetry::stats::GatewaySnapshot;
-pub use upstream::client::BackendConfig;
+pub use telemetry::GatewaySnapshot;
+pub use upstream::BackendConfig;

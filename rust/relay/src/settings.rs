@@ -1,30 +1,35 @@
-//! What the operator has set. A reload replaces all of it; a request keeps the rules that it began under.
+//! What the operator has set.
 
-use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::time::Duration;
 
 use kvgate_core::Config;
 use serde::Deserialize;
 use tokio_rustls::TlsAcceptor;
 
-use crate::auth::{Tenant, TenantConfig};
+use crate::auth::{Keyring, TenantConfig};
 use crate::net::tls;
 
-/// Times are in seconds.
+/// The settings as the control plane passes them, with their defaults already applied. Timeouts are in seconds.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct GatewayConfig {
     pub scheduler: Config,
+    /// In bytes.
     pub max_body_size: usize,
     pub max_connections: usize,
     pub connect_timeout: f64,
+    /// For the start of a backend's reply, on top of the time that the request is expected to take.
     pub first_byte_timeout: f64,
+    /// Between two parts of a backend's reply.
     pub stall_timeout: f64,
+    /// For a client that has stopped sending its request or reading its reply.
     pub client_timeout: f64,
     /// With none, no key is asked for.
     pub tenants: Vec<TenantConfig>,
+    /// Gives each tenant's requests a cache salt of their own.
     pub isolate_tenants: bool,
+    /// Lowers an output limit that the engine refuses as too large for its context, and sends the request again.
     pub fit_max_tokens: bool,
     /// Further paths to proxy.
     pub routes: Vec<String>,
@@ -33,23 +38,25 @@ pub struct GatewayConfig {
     pub tls: Option<(PathBuf, PathBuf)>,
 }
 
-pub(crate) struct Rules {
-    pub config: GatewayConfig,
-    /// The standard hasher is keyed at random, so the time of a lookup says nothing about a key.
-    pub keys: HashMap<Vec<u8>, Arc<Tenant>>,
+impl GatewayConfig {
+    pub(crate) fn client_time_limit(&self) -> Duration {
+        Duration::from_secs_f64(self.client_timeout)
+    }
+}
+
+/// The settings in force, with what is built from them. A reload replaces the whole, and a call keeps the
+/// one that it began under.
+pub(crate) struct LiveConfig {
+    pub settings: GatewayConfig,
+    pub keys: Keyring,
     pub tls: Option<TlsAcceptor>,
 }
 
-impl Rules {
-    pub fn new(config: GatewayConfig, before: Option<&Self>) -> Result<Self, String> {
-        let mut keys = HashMap::new();
-        for tenant in &config.tenants {
-            let earlier =
-                before.into_iter().flat_map(|rules| rules.keys.values()).find(|t| t.name == tenant.name);
-            let shared = Arc::new(Tenant::new(tenant, earlier.map(Arc::as_ref)));
-            keys.extend(tenant.keys.iter().map(|key| (key.clone().into_bytes(), shared.clone())));
-        }
-        let tls = config.tls.as_ref().map(|(chain, key)| tls::acceptor(chain, key)).transpose()?;
-        Ok(Self { config, keys, tls })
+impl LiveConfig {
+    /// Tenants keep the counters that they have in `previous_keys`. It fails if the TLS files cannot be used.
+    pub fn new(settings: GatewayConfig, previous_keys: &Keyring) -> Result<Self, String> {
+        let keys = Keyring::new(&settings.tenants, previous_keys);
+        let tls = settings.tls.as_ref().map(|(chain, key)| tls::acceptor(chain, key)).transpose()?;
+        Ok(Self { settings, keys, tls })
     }
 }

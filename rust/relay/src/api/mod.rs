@@ -1,4 +1,18 @@
+//! What the gateway knows of the engines' HTTP APIs.
+//!
+//! Each API has a module with its events, errors, usage fields and editable fields: [`openai`], [`responses`],
+//! [`messages`] and [`generate`]. [`registry`] lists them, and the other modules work for any of them.
+
 pub(crate) mod edit;
+mod generate;
 pub(crate) mod headers;
+mod messages;
+pub(crate) mod openai;
+pub(crate) mod profile;
+pub(crate) mod registry;
+pub(crate) mod responses;
 pub(crate) mod routes;
+mod sse;
+pub(crate) mod tokenize;
+mod usage;
 pub(crate) mod watcher;

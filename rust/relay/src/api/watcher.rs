@@ -1,233 +1,121 @@
-//! Learns from a reply's bytes as they pass, however the network has cut them up.
-
-use std::sync::LazyLock;
+//! Learns from a reply's bytes as they pass: its events, its end, its errors and its token counts.
 
 use kvgate_core::Usage;
-use memchr::memmem::Finder;
-use serde::Deserialize;
 use serde_json::Value;
 
-const USAGE_KEY: &[u8] = b"\"usage\"";
-static USAGE: LazyLock<Finder> = LazyLock::new(|| Finder::new(USAGE_KEY));
-/// No engine's `usage` comes near this.
-const USAGE_LIMIT: usize = 8192;
-/// Enough of a line to tell what kind it is.
-const LINE_START: usize = 32;
-/// One event in this many is parsed, to see how much text events carry.
-const SAMPLE_EVERY: u32 = 32;
-/// Events with log probabilities are larger than this, and not worth the time.
-const SAMPLE_LIMIT: usize = 2048;
+use super::sse::{Field, LineSplitter};
+use super::usage::UsageScanner;
+use super::{openai, registry};
 
+/// One event in this many is parsed, to measure how much text the events carry.
+const EVENTS_PER_SAMPLE: u32 = 32;
+/// The position of the first event that is parsed. Earlier ones hold a role or a heading, and no text.
+const FIRST_SAMPLED_EVENT: u32 = 3;
+
+/// Watches one reply. What it learns does not depend on how the network cut the reply into chunks, and the
+/// memory that it holds is bounded.
 #[derive(Default)]
-pub(crate) struct Watcher {
-    pub is_stream: bool,
-    pub events: u32,
-    /// The stream's last event has passed.
-    pub ended: bool,
-    /// One of its events was an error.
-    pub errored: bool,
-    pub usage: Usage,
-    sampled: (u32, u32),
-    line: ([u8; LINE_START], usize),
-    /// The unfinished line, if the next event is one to sample.
-    sample_start: Vec<u8>,
-    /// The end of the last chunk, if a `usage` may have begun in it.
-    carry: Vec<u8>,
+pub struct ReplyWatcher {
+    is_stream: bool,
+    events: u32,
+    saw_last_event: bool,
+    saw_error_event: bool,
+    lines: LineSplitter,
+    usage: UsageScanner,
+    /// The parsed events that had any text, and the bytes of text in them all.
+    sampled_events: u32,
+    sampled_text_bytes: u32,
 }
 
-impl Watcher {
+impl ReplyWatcher {
     pub fn new(is_stream: bool) -> Self {
         Self { is_stream, ..Self::default() }
     }
 
     pub fn feed(&mut self, chunk: &[u8]) {
-        let mut carry = std::mem::take(&mut self.carry);
-        if carry.is_empty() {
-            carry.extend_from_slice(&chunk[self.find_usage(chunk)..]);
-        } else {
-            carry.extend_from_slice(chunk);
-            carry.drain(..self.find_usage(&carry));
-        }
-        carry.shrink_to(USAGE_LIMIT);
-        self.carry = carry;
+        self.usage.feed(chunk);
         if self.is_stream {
             self.read_lines(chunk);
         }
     }
 
-    /// The mean bytes of generated text in an event, or 0 if none has been looked at.
-    pub fn event_text(&self) -> f32 {
-        self.sampled.1 as f32 / self.sampled.0.max(1) as f32
+    pub fn is_stream(&self) -> bool {
+        self.is_stream
     }
 
-    /// The bytes that it keeps between chunks. Only tests and the fuzzer ask.
-    #[allow(dead_code)]
-    pub fn held(&self) -> usize {
-        self.carry.capacity() + self.sample_start.capacity()
+    /// The `data:` lines so far, apart from `[DONE]`.
+    pub fn events(&self) -> u32 {
+        self.events
     }
 
-    fn read_lines(&mut self, chunk: &[u8]) {
-        let mut start = 0;
-        for end in memchr::memchr_iter(b'\n', chunk) {
-            let (line, is_due) = (&chunk[start..end], self.is_sample_due());
-            let before = std::mem::take(&mut self.sample_start);
-            start = end + 1;
-            self.extend_line(line);
-            let (bytes, len) = std::mem::take(&mut self.line);
-            if let Some(data) = bytes[..len].strip_prefix(b"data:") {
-                if data.trim_ascii() == b"[DONE]" {
-                    self.ended = true;
-                    continue;
-                }
-                self.errored |= data.trim_ascii_start().starts_with(b"{\"error\":");
-                self.events = self.events.saturating_add(1);
-                if is_due && before.len() + line.len() < SAMPLE_LIMIT {
-                    self.sample(&[&before, line].concat()[b"data:".len()..]);
-                }
-            } else if let Some(name) = bytes[..len].strip_prefix(b"event:") {
-                self.ended |= matches!(
-                    name.trim_ascii(),
-                    b"message_stop" | b"response.completed" | b"response.incomplete" | b"response.failed"
-                );
-            }
-        }
-        let rest = &chunk[start..];
-        self.extend_line(rest);
-        if self.is_sample_due() {
-            self.sample_start.extend(rest.iter().take(SAMPLE_LIMIT - self.sample_start.len()));
-        }
+    pub fn saw_last_event(&self) -> bool {
+        self.saw_last_event
     }
 
-    /// The first few events hold a role or a heading, and no text.
-    fn is_sample_due(&self) -> bool {
-        self.events % SAMPLE_EVERY == 3
+    pub fn saw_error_event(&self) -> bool {
+        self.saw_error_event
     }
 
-    fn extend_line(&mut self, more: &[u8]) {
-        let (bytes, len) = &mut self.line;
-        let more = &more[..more.len().min(LINE_START - *len)];
-        bytes[*len..][..more.len()].copy_from_slice(more);
-        *len += more.len();
+    /// The token counts that the reply has given so far.
+    pub fn usage(&self) -> Usage {
+        self.usage.usage()
     }
 
-    fn sample(&mut self, data: &[u8]) {
-        if let Ok(event) = serde_json::from_slice::<Value>(data)
-            && let bytes @ 1.. = text_bytes(&event)
-        {
-            self.sampled = (self.sampled.0 + 1, self.sampled.1.saturating_add(bytes as u32));
-        }
+    /// The mean bytes of generated text in an event, or 0 if none has been measured.
+    pub fn text_bytes_per_event(&self) -> f32 {
+        self.sampled_text_bytes as f32 / self.sampled_events.max(1) as f32
     }
 
-    /// Reads each whole `usage` in `bytes`, and returns where an unfinished one may begin. A quote inside
-    /// a JSON string is escaped, so generated text cannot pass for the key.
-    fn find_usage(&mut self, bytes: &[u8]) -> usize {
-        let mut from = 0;
-        while let Some(at) = USAGE.find(&bytes[from..]).map(|found| from + found) {
-            // Its closing quote may open another, as it would if a chunk had ended there.
-            from = at + USAGE_KEY.len() - 1;
-            let window = &bytes[at + USAGE_KEY.len()..bytes.len().min(at + USAGE_LIMIT)];
-            let unfinished = match window.trim_ascii_start() {
-                [] => true,
-                [b':', value @ ..] if matches!(value.trim_ascii_start(), [] | [b'{', ..]) => {
-                    // To serde_json a number that stops at its point, sign or exponent is wrong, not short.
-                    let open = value.iter().rev().take_while(|byte| b".eE+-".contains(byte)).count();
-                    let value = &value[..value.len() - open];
-                    match Reported::deserialize(&mut serde_json::Deserializer::from_slice(value)) {
-                        Ok(reported) => {
-                            reported.merge_into(&mut self.usage);
-                            false
-                        }
-                        Err(error) => error.is_eof(),
+    /// The memory that it holds between chunks. Tests and the fuzzer check that this is bounded.
+    pub fn buffered_bytes(&self) -> usize {
+        self.usage.buffered_bytes() + self.lines.buffered_bytes()
+    }
+
+    fn read_lines(&mut self, mut chunk: &[u8]) {
+        loop {
+            let is_sampled = self.events % EVENTS_PER_SAMPLE == FIRST_SAMPLED_EVENT;
+            let Some(line) = self.lines.next_line(&mut chunk, is_sampled) else { return };
+            match line.field() {
+                Field::Data(data) if openai::is_end_of_stream(data) => self.saw_last_event = true,
+                Field::Data(data) => {
+                    self.saw_error_event |= openai::is_error_event(data);
+                    self.events = self.events.saturating_add(1);
+                    if is_sampled && let Some(data) = line.whole_data() {
+                        self.measure_text(&data);
                     }
                 }
-                _ => false,
-            };
-            if unfinished && bytes.len() - at < USAGE_LIMIT {
-                return at;
+                Field::EventName(name) => self.saw_last_event |= registry::is_last_event(name),
+                Field::Other => {}
             }
         }
-        let tail = bytes.len().saturating_sub(USAGE_KEY.len() - 1)..bytes.len();
-        tail.into_iter().find(|&at| USAGE_KEY.starts_with(&bytes[at..])).unwrap_or(bytes.len())
+    }
+
+    fn measure_text(&mut self, data: &[u8]) {
+        let bytes = serde_json::from_slice(data).map_or(0, |event| text_bytes(&event));
+        if bytes > 0 {
+            self.sampled_events += 1;
+            self.sampled_text_bytes = self.sampled_text_bytes.saturating_add(bytes as u32);
+        }
     }
 }
 
+/// The bytes of generated text in an event, at any depth.
 fn text_bytes(value: &Value) -> usize {
-    const TEXT: [&str; 8] = [
-        "content",
-        "text",
-        "reasoning",
-        "reasoning_content",
-        "arguments",
-        "delta",
-        "thinking",
-        "partial_json",
-    ];
+    let in_field = |(name, value): (&String, &Value)| match value {
+        Value::String(text) if registry::is_text_field(name) => text.len(),
+        _ => text_bytes(value),
+    };
     match value {
         Value::Array(items) => items.iter().map(text_bytes).sum(),
-        Value::Object(fields) => (fields.iter())
-            .map(|(key, value)| match value {
-                Value::String(text) if TEXT.contains(&key.as_str()) => text.len(),
-                _ => text_bytes(value),
-            })
-            .sum(),
+        Value::Object(fields) => fields.iter().map(in_field).sum(),
         _ => 0,
-    }
-}
-
-/// `usage` in the completions, responses and messages APIs.
-#[derive(Deserialize)]
-struct Reported {
-    #[serde(alias = "input_tokens")]
-    prompt_tokens: Option<u32>,
-    #[serde(alias = "output_tokens")]
-    completion_tokens: Option<u32>,
-    #[serde(alias = "input_tokens_details")]
-    prompt_tokens_details: Option<Details>,
-    cache_read_input_tokens: Option<u32>,
-    cache_creation_input_tokens: Option<u32>,
-}
-
-#[derive(Deserialize)]
-struct Details {
-    cached_tokens: Option<u32>,
-}
-
-impl Reported {
-    fn merge_into(self, usage: &mut Usage) {
-        // In the messages API, engines differ on whether `input_tokens` includes the cached ones.
-        let partial = self.cache_read_input_tokens.max(self.cache_creation_input_tokens) > Some(0);
-        let cached = self.prompt_tokens_details.and_then(|details| details.cached_tokens);
-        usage.prompt_tokens = self.prompt_tokens.or(usage.prompt_tokens).filter(|_| !partial);
-        usage.output_tokens = self.completion_tokens.or(usage.output_tokens);
-        usage.cached_tokens = cached.or(usage.cached_tokens);
-    }
-}
-
-/// The status in a stream's first event, if that is an error. SGLang reports a full queue this way.
-pub(crate) fn opening_error(start: &[u8]) -> Option<u16> {
-    memchr::memmem::find(start, b"\"error\"")?;
-    let data = start.split(|&byte| byte == b'\n').find_map(|line| line.strip_prefix(b"data:"))?;
-    let event: Value = serde_json::from_slice(data).ok()?;
-    u16::try_from(event.get("error")?.get("code")?.as_u64()?).ok()
-}
-
-/// The id of the response that a reply of the responses API begins with.
-pub(crate) fn response_id(start: &[u8]) -> Option<String> {
-    let mut ids = memchr::memmem::find_iter(start, b"\"id\"").filter_map(|at| {
-        let value = start[at + 4..].trim_ascii_start().strip_prefix(b":")?;
-        String::deserialize(&mut serde_json::Deserializer::from_slice(value)).ok()
-    });
-    let first = ids.next()?;
-    if first.starts_with("resp") {
-        Some(first)
-    } else {
-        ids.find(|id| id.starts_with("resp")).or(Some(first))
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::api::usage::MAX_USAGE_BYTES;
 
     const STREAM: &str = concat!(
         ": ping\n\n",
@@ -243,10 +131,14 @@ mod tests {
         let bytes = STREAM.as_bytes();
         let in_two = (0..bytes.len()).map(|at| vec![&bytes[..at], &bytes[at..]]);
         for chunks in in_two.chain((1..20).map(|size| bytes.chunks(size).collect())) {
-            let mut watcher = Watcher::new(true);
+            let mut watcher = ReplyWatcher::new(true);
             chunks.iter().for_each(|chunk| watcher.feed(chunk));
             let usage = Usage { prompt_tokens: Some(37), cached_tokens: Some(32), output_tokens: Some(42) };
-            assert_eq!((watcher.events, watcher.ended, watcher.usage), (3, true, usage), "{chunks:?}");
+            assert_eq!(
+                (watcher.events(), watcher.saw_last_event(), watcher.usage()),
+                (3, true, usage),
+                "{chunks:?}"
+            );
         }
     }
 
@@ -256,50 +148,67 @@ mod tests {
             [r#"{"usage":{"cost":-1.5e+3,"prompt_tokens":3}}"#, r#""usage"usage":{"prompt_tokens":3}"#]
         {
             for size in 1..=body.len() {
-                let mut watcher = Watcher::new(false);
+                let mut watcher = ReplyWatcher::new(false);
                 body.as_bytes().chunks(size).for_each(|chunk| watcher.feed(chunk));
-                assert_eq!(watcher.usage.prompt_tokens, Some(3), "{body} in chunks of {size}");
+                assert_eq!(watcher.usage().prompt_tokens, Some(3), "{body} in chunks of {size}");
             }
         }
     }
 
     #[test]
     fn an_event_that_comes_in_parts_is_measured_too() {
-        let mut watcher = Watcher::new(true);
+        let mut watcher = ReplyWatcher::new(true);
         "data: {\"text\":\"12345678\"}\n\n"
             .repeat(5)
             .as_bytes()
             .chunks(7)
             .for_each(|chunk| watcher.feed(chunk));
-        assert_eq!(watcher.event_text(), 8.0);
+        assert_eq!(watcher.text_bytes_per_event(), 8.0);
     }
 
     #[test]
     fn a_usage_that_never_ends_is_not_kept() {
-        let mut watcher = Watcher::new(false);
+        let mut watcher = ReplyWatcher::new(false);
         watcher.feed(b"{\"usage\":{\"a\":\"");
         (0..100).for_each(|_| watcher.feed(&[b'x'; 1000]));
-        assert!(watcher.held() <= USAGE_LIMIT);
+        assert!(watcher.buffered_bytes() <= MAX_USAGE_BYTES);
     }
 
     #[test]
     fn the_text_in_events_is_measured_whatever_field_holds_it() {
         for delta in [r#""reasoning":"12345678""#, r#""tool_calls":[{"function":{"arguments":"12345678"}}]"#]
         {
-            let mut watcher = Watcher::new(true);
+            let mut watcher = ReplyWatcher::new(true);
             watcher.feed(
                 format!("data: {{\"id\":\"x\",\"choices\":[{{\"delta\":{{{delta}}}}}]}}\n\n")
                     .repeat(5)
                     .as_bytes(),
             );
-            assert_eq!(watcher.event_text(), 8.0);
+            assert_eq!(watcher.text_bytes_per_event(), 8.0);
         }
     }
 
     #[test]
     fn a_prompt_count_that_may_leave_out_cached_tokens_is_not_used() {
-        let mut watcher = Watcher::new(false);
+        let mut watcher = ReplyWatcher::new(false);
         watcher.feed(br#"{"usage":{"input_tokens":1,"output_tokens":4,"cache_read_input_tokens":30}}"#);
-        assert_eq!(watcher.usage, Usage { output_tokens: Some(4), ..Usage::default() });
+        assert_eq!(watcher.usage(), Usage { output_tokens: Some(4), ..Usage::default() });
+    }
+
+    #[test]
+    fn the_usage_and_the_last_event_of_every_api_are_recognised() {
+        let responses = "event: response.completed\ndata: {\"usage\":{\"input_tokens\":5,\"output_tokens\":2,\
+                         \"input_tokens_details\":{\"cached_tokens\":4}}}\n\n";
+        let messages = "data: {\"usage\":{\"input_tokens\":5,\"cache_read_input_tokens\":0}}\n\n\
+                        data: {\"usage\":{\"output_tokens\":2}}\n\nevent: message_stop\r\n";
+        for (stream, cached_tokens) in [(responses, Some(4)), (messages, None)] {
+            let mut watcher = ReplyWatcher::new(true);
+            watcher.feed(stream.as_bytes());
+            assert!(watcher.saw_last_event(), "{stream}");
+            assert_eq!(
+                watcher.usage(),
+                Usage { prompt_tokens: Some(5), cached_tokens, output_tokens: Some(2) }
+            );
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! A client's socket, which fails once the client has left or has stopped reading.
+//! A client's TCP socket, adapted to relaying streams.
 
 use std::io::{self, ErrorKind, IoSlice};
 use std::pin::{Pin, pin};
@@ -11,31 +11,26 @@ use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 
-use crate::net::reader_timeout::Stall;
+/// hyper writes an event and its chunk framing as separate parts. Up to this size it is cheaper to copy them
+/// together and call `send` than to call `writev`, which goes through the kernel's file layer.
+const MAX_JOINED_WRITE_BYTES: usize = 512;
 
-/// An event and its framing are cheaper to join than to write in parts, which goes through the file layer.
-const SMALL_WRITE: usize = 512;
-
+/// Joins small writes, notices that the client has left, and can close with a reset.
 pub(crate) struct ClientSocket {
-    pub socket: TcpStream,
-    pub stall: Stall,
-    /// Close with a reset. Under HTTP/1.0 a plain close is how a whole reply ends.
-    pub reset: Arc<AtomicBool>,
+    socket: TcpStream,
+    reset_on_close: Arc<AtomicBool>,
 }
 
 impl ClientSocket {
-    fn check(&mut self, cx: &mut Context, written: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
-        if self.stall.is_over(cx, written.is_pending()) {
-            Poll::Ready(Err(ErrorKind::TimedOut.into()))
-        } else {
-            written
-        }
+    /// If `reset_on_close` is true when the socket is dropped, the client gets a TCP reset.
+    pub fn new(socket: TcpStream, reset_on_close: Arc<AtomicBool>) -> Self {
+        Self { socket, reset_on_close }
     }
 }
 
 impl Drop for ClientSocket {
     fn drop(&mut self) {
-        if self.reset.load(Ordering::Relaxed) {
+        if self.reset_on_close.load(Ordering::Relaxed) {
             _ = SockRef::from(&self.socket).set_linger(Some(Duration::ZERO));
         }
     }
@@ -49,8 +44,7 @@ impl AsyncRead for ClientSocket {
 
 impl AsyncWrite for ClientSocket {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        let written = Pin::new(&mut self.socket).poll_write(cx, bytes);
-        self.check(cx, written)
+        Pin::new(&mut self.socket).poll_write(cx, bytes)
     }
 
     fn poll_write_vectored(
@@ -58,24 +52,26 @@ impl AsyncWrite for ClientSocket {
         cx: &mut Context,
         parts: &[IoSlice],
     ) -> Poll<io::Result<usize>> {
-        if parts.iter().map(|part| part.len()).sum::<usize>() <= SMALL_WRITE {
-            let (mut joined, mut end) = ([0; SMALL_WRITE], 0);
-            for part in parts {
-                joined[end..][..part.len()].copy_from_slice(part);
-                end += part.len();
-            }
-            return self.poll_write(cx, &joined[..end]);
+        if parts.iter().map(|part| part.len()).sum::<usize>() > MAX_JOINED_WRITE_BYTES {
+            return Pin::new(&mut self.socket).poll_write_vectored(cx, parts);
         }
-        let written = Pin::new(&mut self.socket).poll_write_vectored(cx, parts);
-        self.check(cx, written)
+        let (mut joined, mut end) = ([0; MAX_JOINED_WRITE_BYTES], 0);
+        for part in parts {
+            joined[end..][..part.len()].copy_from_slice(part);
+            end += part.len();
+        }
+        self.poll_write(cx, &joined[..end])
     }
 
     fn is_write_vectored(&self) -> bool {
         true
     }
 
-    /// hyper stops looking for a client's leaving once any byte has followed the body. It flushes whenever
-    /// it runs, though, so the look is taken here, at no cost in system calls.
+    /// Fails if the client has closed its end.
+    ///
+    /// hyper stops reading, and so would miss the close, once any byte has followed the request's body. It
+    /// flushes every time that it runs, though. The check reads tokio's readiness flags and makes no system
+    /// call.
     fn poll_flush(self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
         if self.socket.poll_read_ready(cx).is_ready()
             && let Poll::Ready(ready) = pin!(self.socket.ready(Interest::READABLE)).poll(cx)

@@ -7,14 +7,9 @@ use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
-use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-/// A connection, with TLS or without.
-pub(crate) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
-
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
-
+/// TLS to clients, from the PEM files of a certificate chain and its private key.
 pub(crate) fn acceptor(chain: &Path, key: &Path) -> Result<TlsAcceptor, String> {
     let private = PrivateKeyDer::from_pem_file(key)
         .map_err(|error| format!("cannot read a private key from {}: {error}", key.display()))?;
@@ -27,14 +22,16 @@ pub(crate) fn acceptor(chain: &Path, key: &Path) -> Result<TlsAcceptor, String> 
     Ok(Arc::new(config).into())
 }
 
+/// TLS to a backend, trusting the certificates in the PEM file `roots`.
 pub(crate) fn connector(roots: &Path) -> Result<TlsConnector, String> {
     let mut store = RootCertStore::empty();
     store.add_parsable_certificates(certificates(roots)?);
-    let versions = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
-    Ok(Arc::new(
-        versions.map_err(|error| error.to_string())?.with_root_certificates(store).with_no_client_auth(),
-    )
-    .into())
+    let config = ClientConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()
+        .map_err(|error| error.to_string())?
+        .with_root_certificates(store)
+        .with_no_client_auth();
+    Ok(Arc::new(config).into())
 }
 
 #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but aws-lc adds minutes to every build")]

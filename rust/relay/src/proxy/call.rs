@@ -1,211 +1,203 @@
-//! Gets a request admitted and sent, and tries elsewhere until the client has had a byte.
+//! The owner of one client request, from its arrival to the last byte of its reply.
 
-use std::future::poll_fn;
-use std::io::ErrorKind;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll};
 
-use http::Response;
-use kvgate_core::{EngineCount, Fault, Job, Placement, Refusal, ResponseId, Route, Time};
+use bytes::Bytes;
+use http::header::CONTENT_LENGTH;
+use http::{Request, Response, request, response};
+use hyper::body::{Body, Frame};
 
-use crate::api::edit;
+use super::attempt::{Attempt, CallContext};
+use super::forward::Forwarder;
+use super::prepare::{self, PreparedRequest, Work};
+use super::reply::Cut;
+use super::services::Services;
+use super::upload;
 use crate::api::headers;
-use crate::error::Error;
-use crate::gateway::{Admitted, Entry, Gateway};
-use crate::proxy::attempt::Attempt;
-use crate::proxy::overflow::Overflow;
-use crate::proxy::prepare::Reply;
-use crate::proxy::reply::{Cut, ReplyBody};
-use crate::proxy::retry::{Setback, Strikes};
-use crate::telemetry::record::Record;
-use crate::telemetry::stats::Outcome;
-use crate::upstream::client::{Failure, Message, Upstream};
+use crate::api::routes::Endpoint;
+use crate::auth::{Caller, Tenant};
+use crate::error::{Error, clip};
+use crate::settings::LiveConfig;
+use crate::telemetry::{CallRecord, access_log};
 
-/// Older SGLang wants one token more than the limit that it states, so a fitted request may need a second go.
-const FITTINGS: u64 = 2;
+/// In a request's extensions, says that its connection is beyond `--max-connections`.
+#[derive(Clone)]
+pub(crate) struct OverConnectionLimit;
 
-impl Gateway {
-    pub(crate) async fn infer(
-        self: &Arc<Self>,
-        record: &mut Record,
-        mut job: Job,
-        mut message: Message,
-    ) -> Result<Reply, Error> {
-        let stored = job.request.previous_response.as_ref().map(|id| self.stored_at(ResponseId::named(id)));
-        let (mut strikes, mut last_failure, mut fittings) = (Strikes::default(), None, 0);
-        let mut suspect: Option<Arc<Upstream>> = None;
-        self.retry_budget.earn();
-        loop {
-            let (reservation, upstream) =
-                match (self.admit(record, &mut job, &message).await, last_failure.take()) {
-                    (Ok(admitted), _) => admitted,
-                    (Err(Refusal::NoBackend), Some(failure)) => return failure,
-                    (Err(refusal), _) => return Err(Error::refused(refusal, job.request.model.as_deref())),
-                };
-            if reservation.wants_count {
-                self.sample(&upstream, &message, &job.request);
-            }
-            let (placement, backend_key) = (reservation.placement, reservation.backend);
-            let attempt = Attempt::new(record, upstream.clone(), Some((reservation, &job.request)));
-            let (setback, failure) = match self.send(record, attempt, &message).await {
-                Ok((429 | 503, reply)) => (Setback::Busy, Ok(reply)),
-                // vLLM answers 500 once its engine has died.
-                Ok((500 | 502, reply)) => (Setback::Error, Ok(reply)),
-                // It listed this model, and every engine has these routes.
-                Ok((404, reply))
-                    if matches!(job.request.route, Route::Completions | Route::Chat)
-                        && !upstream.config.spec.models.is_empty() =>
-                {
-                    (Setback::Error, Ok(reply))
-                }
-                // The response that it continues is older than this gateway, and may be on another backend.
-                Ok((404, reply)) if matches!(stored, Some(None)) => {
-                    job.failed_backends.push(backend_key);
-                    last_failure = Some(Ok(reply));
-                    continue;
-                }
-                Ok((400, mut reply)) => {
-                    let found =
-                        Box::pin(Overflow::find(self, &upstream, &message, &job, &placement, &mut reply))
-                            .await;
-                    let Some(overflow) = found else { return Ok(reply) };
-                    let room = overflow.room();
-                    let fits = record.rules.config.fit_max_tokens && room > 0 && fittings < FITTINGS;
-                    let fitted = fits.then(|| edit::with_output_limit(&message.body, room)).flatten();
-                    message.body = fitted.ok_or_else(|| overflow.error())?;
-                    overflow.apply(&mut job, room);
-                    fittings += 1;
-                    continue;
-                }
-                Ok((_, mut reply)) => {
-                    if let Some(suspect) = suspect.filter(|_| reply.status().is_success()) {
-                        self.blame(&suspect.config.spec.name);
-                    }
-                    describe_room(&mut reply, &job, &placement, fittings > 0);
-                    return Ok(reply);
-                }
-                Err((Some(setback), error)) => (setback, Err(error)),
-                Err((None, error)) => return Err(error),
-            };
-            // No other backend has the stored response.
-            if matches!(stored, Some(Some(_))) || !strikes.add(setback) {
-                return failure;
-            }
-            if !self.retry_budget.spend(setback, self.clock.now()) {
-                self.stats.retries_denied.fetch_add(1, Relaxed);
-                return failure;
-            }
-            if setback == Setback::Error {
-                suspect = Some(upstream);
-            }
-            job.failed_backends.push(backend_key);
-            last_failure = Some(failure);
+/// One client request: its body, its job, its attempts and its record.
+///
+/// Until the reply begins, the future of [`Call::answer`] owns it. From then on it is the reply's body. A
+/// server drops the one or the other when the client leaves, so every way of ending goes through `Drop`,
+/// which settles the attempt, counts the call and logs it.
+pub(crate) struct Call {
+    services: Arc<Services>,
+    /// The one in force when it arrived.
+    config: Arc<LiveConfig>,
+    record: CallRecord,
+    /// The owner of its API key.
+    tenant: Option<Arc<Tenant>>,
+    has_read_body: bool,
+    /// Kept for further attempts until the reply begins. A stream can last for minutes after that, and a
+    /// request's body can be many megabytes.
+    request: Option<Box<PreparedRequest>>,
+    /// Earlier attempts are in the record.
+    latest_attempt: Option<Box<Attempt>>,
+    /// The body of the gateway's own error, until it has been sent.
+    error_body: Option<Bytes>,
+}
+
+impl Call {
+    /// Handles a request as far as the head of its reply. A route that is not proxied gets 404.
+    pub async fn answer(
+        services: Arc<Services>,
+        request: Request<impl Body<Data = Bytes>>,
+    ) -> Response<Box<Self>> {
+        let (head, body) = request.into_parts();
+        let mut call = Self::new(services, &head);
+        let answer = call.prepare_and_forward(head, body).await;
+        call.request = None;
+        let mut head = answer.unwrap_or_else(|error| call.refuse(error));
+        call.record.status = Some(head.status.as_u16());
+        head.headers.insert(headers::REQUEST_ID, call.record.request_id.clone());
+        Response::from_parts(head, call)
+    }
+
+    /// False if the request was refused before the end of its body.
+    pub fn has_read_body(&self) -> bool {
+        self.has_read_body
+    }
+
+    fn new(services: Arc<Services>, head: &request::Parts) -> Box<Self> {
+        services.stats.open_calls.fetch_add(1, Relaxed);
+        let config = services.config.load_full();
+        Box::new(Self {
+            record: CallRecord::new(head, services.clock.now(), config.settings.access_log),
+            services,
+            config,
+            tenant: None,
+            has_read_body: false,
+            request: None,
+            latest_attempt: None,
+            error_body: None,
+        })
+    }
+
+    async fn prepare_and_forward(
+        &mut self,
+        head: request::Parts,
+        body: impl Body<Data = Bytes>,
+    ) -> Result<response::Parts, Error> {
+        let request = self.prepare(head, body).await?;
+        let forwarder = Forwarder {
+            context: CallContext {
+                services: &self.services,
+                settings: &self.config.settings,
+                arrived: self.record.arrived,
+            },
+            record: &mut self.record,
+            latest_attempt: &mut self.latest_attempt,
+        };
+        forwarder.forward(self.request.insert(request)).await
+    }
+
+    /// Checks the request's head, and only then reads its body.
+    async fn prepare(
+        &mut self,
+        mut head: request::Parts,
+        body: impl Body<Data = Bytes>,
+    ) -> Result<Box<PreparedRequest>, Error> {
+        let (endpoint, caller) = self.check_head(&mut head)?;
+        let announced_bytes =
+            head.headers.get(CONTENT_LENGTH).and_then(|value| value.to_str().ok()?.parse().ok());
+        let mut message = prepare::message_from_head(head);
+
+        let (services, settings) = (&self.services, &self.config.settings);
+        let (body, body_allocation) =
+            upload::read(body, announced_bytes, settings, &services.body_memory).await?;
+        message.body = body;
+        self.has_read_body = true;
+
+        let work =
+            prepare::read_work(endpoint, &mut message, caller, settings.isolate_tenants, services.clock)
+                .await?;
+        if settings.access_log
+            && let Work::Inference(job) = &work
+        {
+            self.record.model = job.request.model.as_deref().map(|model| clip(model).into());
+        }
+        Ok(Box::new(PreparedRequest { message, work, _body_allocation: body_allocation }))
+    }
+
+    fn check_head(&mut self, head: &mut request::Parts) -> Result<(Endpoint, Caller), Error> {
+        let (settings, path) = (&self.config.settings, head.uri.path());
+        let endpoint = Endpoint::of(&head.method, path, &settings.routes);
+        let endpoint = endpoint.ok_or_else(|| Error::unknown_route(&head.method, path))?;
+        self.tenant = self.config.keys.authenticate(&mut head.headers)?;
+        self.record.tenant = self.tenant.as_ref().map(|tenant| tenant.name.clone());
+        let caller = Caller::identify(self.tenant.as_deref(), &head.headers)?;
+        self.record.priority = caller.priority;
+        if self.services.is_shutting_down.load(Relaxed) {
+            return Err(Error::shutting_down());
+        }
+        if head.extensions.get::<OverConnectionLimit>().is_some() {
+            return Err(Error::too_many_connections(settings.max_connections));
+        }
+        Ok((endpoint, caller))
+    }
+
+    /// Makes the gateway's own error the reply, and returns its head.
+    fn refuse(&mut self, error: Error) -> response::Parts {
+        self.end_latest_attempt();
+        self.services.stats.refusals.increment(error.code);
+        self.record.error = Some(error.code);
+        let (head, body) = error.into_response().into_parts();
+        self.error_body = Some(body);
+        head
+    }
+
+    fn end_latest_attempt(&mut self) {
+        let ended = self.latest_attempt.take().map(|attempt| attempt.into_record(&self.services));
+        self.record.attempts.extend(ended);
+    }
+}
+
+/// The body ends with an error if the backend's reply was cut. The server must then close the connection
+/// without finishing the reply, so that the client cannot take it for a whole one.
+impl Body for Call {
+    type Data = Bytes;
+    type Error = Cut;
+
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context) -> Poll<Option<Result<Frame<Bytes>, Cut>>> {
+        let call = self.get_mut();
+        match &mut call.latest_attempt {
+            Some(attempt) => attempt.poll_body(cx, &call.services).map_ok(Frame::data),
+            None => Poll::Ready(call.error_body.take().map(|body| Ok(Frame::data(body)))),
         }
     }
 
-    async fn admit(&self, record: &mut Record, job: &mut Job, message: &Message) -> Admitted {
-        let mut waited = 0.0;
-        let admitted = loop {
-            match self.enter(job) {
-                Entry::Decided(admitted) => break admitted,
-                Entry::Waiting(waiting) => {
-                    let mut wait = Wait { since: self.clock.now(), record };
-                    let admitted = waiting.decision().await;
-                    waited = wait.so_far();
-                    break admitted;
-                }
-                Entry::CountFirst { upstream, prompt } => {
-                    let tokens = Box::pin(self.count(&upstream, message, &job.request, prompt)).await;
-                    job.engine_count = tokens
-                        .map_or(EngineCount::Unavailable, |tokens| EngineCount::Exact { prompt, tokens });
-                }
-            }
-        };
-        if admitted.is_ok() {
-            self.stats.queue_wait[job.priority as usize].observe(waited);
-            self.stats.retries.fetch_add((record.attempts > 0).into(), Relaxed);
-        }
-        admitted
-    }
-
-    /// Returns a reply that has begun, with the status that it really has. A failure with no setback is
-    /// not worth another try.
-    pub(crate) async fn send(
-        &self,
-        record: &Record,
-        mut attempt: Attempt,
-        message: &Message,
-    ) -> Result<(u16, Reply), (Option<Setback>, Error)> {
-        let upstream = attempt.upstream.clone();
-        let name = &upstream.config.spec.name;
-        let failed = |setback, cause: &dyn ToString| {
-            (Some(setback), Error::backend_failed(name, &cause.to_string(), record.attempts))
-        };
-        let sent = tokio::select! {
-            biased;
-            sent = upstream.send(message, record.rules.config.connect_timeout) => sent,
-            seconds = poll_fn(|cx| attempt.poll_expired(cx)) => return Err((None, Error::backend_timeout(name, seconds))),
-        };
-        let (mut head, download) = match sent {
-            Ok(response) => response.into_parts(),
-            Err(Failure::Connect { error, after_sending }) => {
-                attempt.unserved(Outcome::Failed);
-                self.unreachable(&upstream, error.kind());
-                let setback = if after_sending { Setback::Broken } else { Setback::Unreached };
-                return Err(failed(setback, &format!("could not connect ({error})")));
-            }
-            Err(Failure::Broken(error)) => {
-                attempt.failed(Fault::Broken);
-                return Err(failed(Setback::Broken, &error));
-            }
-        };
-        let (status, body) = ReplyBody::open(&head, download, attempt).await.map_err(|cut| match cut {
-            Cut::Silent(seconds) => (None, Error::backend_timeout(name, seconds)),
-            cut => failed(Setback::Broken, &cut),
-        })?;
-        headers::prepare_reply(&mut head.headers, &upstream.name);
-        head.version = http::Version::HTTP_11;
-        Ok((status, Response::from_parts(head, body)))
-    }
-
-    /// Takes a backend out of service until a probe finds it again, unless the trouble is this machine's.
-    fn unreachable(&self, upstream: &Upstream, kind: ErrorKind) {
-        use ErrorKind::{ConnectionRefused, HostUnreachable, NetworkUnreachable, TimedOut};
-        let name = &upstream.config.spec.name;
-        if matches!(kind, ConnectionRefused | HostUnreachable | NetworkUnreachable | TimedOut) {
-            self.set_healthy(name, false);
-        }
-        if kind == ConnectionRefused {
-            self.restarted(name);
+    fn is_end_stream(&self) -> bool {
+        match &self.latest_attempt {
+            Some(attempt) => attempt.is_body_drained(),
+            None => self.error_body.is_none(),
         }
     }
 }
 
-/// Adds a wait to the record however it ends, a client's leaving included.
-struct Wait<'a> {
-    since: Time,
-    record: &'a mut Record,
-}
-
-impl Wait<'_> {
-    fn so_far(&mut self) -> f64 {
-        self.record.gateway.clock.now() - self.since
-    }
-}
-
-impl Drop for Wait<'_> {
+impl Drop for Call {
     fn drop(&mut self) {
-        self.record.queued += self.so_far();
-    }
-}
-
-fn describe_room(reply: &mut Reply, job: &Job, placement: &Placement, fitted: bool) {
-    if let Some(context) = placement.context.filter(|_| reply.status().is_success()) {
-        let counted = reply.body().usage().prompt_tokens.filter(|_| job.request.prompts.len() == 1);
-        let left = context.saturating_sub(counted.map_or(placement.longest_prompt_tokens, u64::from));
-        reply.headers_mut().insert(headers::CONTEXT_LEFT, left.into());
-    }
-    if let Some(tokens) = job.request.max_tokens.filter(|_| fitted) {
-        reply.headers_mut().insert(headers::MAX_TOKENS, tokens.into());
+        self.end_latest_attempt();
+        if let Some(tenant) = &self.tenant {
+            tenant.stats.calls.increment(self.record.label());
+        }
+        if self.config.settings.access_log {
+            let now = self.services.clock.now();
+            // The client may have left while it waited in the queue.
+            self.record.end_wait(now);
+            access_log::write(&self.record, now);
+        }
+        self.services.stats.open_calls.fetch_sub(1, Relaxed);
     }
 }

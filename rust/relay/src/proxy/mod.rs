@@ -1,7 +1,14 @@
-pub(crate) mod attempt;
-pub(crate) mod call;
-pub(crate) mod overflow;
-pub(crate) mod prepare;
-pub(crate) mod reply;
-pub(crate) mod retry;
-pub(crate) mod upload;
+//! One call, from its arrival to its last byte. Start reading at [`Call`].
+
+mod attempt;
+mod call;
+mod forward;
+mod overflow;
+mod prepare;
+mod reply;
+mod retry;
+mod services;
+mod upload;
+
+pub(crate) use call::{Call, OverConnectionLimit};
+pub(crate) use services::Services;

@@ -1,68 +1,72 @@
 //! Recognises an engine's refusal of a prompt and an output limit that together exceed its context.
 //!
-//! Engines differ on whether they refuse that or cut the output short, so the engine is always asked first.
+//! Engines differ on whether they refuse such a request or cut its output short. So the gateway never refuses
+//! one itself: it sends it, and looks into a 400.
 
 use std::sync::Arc;
 
 use kvgate_core::{EngineCount, Job, Placement};
 
+use super::attempt::Attempt;
+use super::services::Services;
+use crate::api::openai;
 use crate::error::Error;
-use crate::gateway::Gateway;
-use crate::proxy::prepare::Reply;
-use crate::upstream::client::{Message, Upstream};
+use crate::upstream::Message;
 
-/// What vLLM and SGLang say of it, in any version.
-const PHRASES: [&str; 4] = ["context length", "max_model_len", "max_total_tokens", "is too large"];
-
-pub(crate) struct Overflow {
-    /// The position of the prompt, and its tokens.
-    prompt: (usize, u32),
-    output: u32,
-    context: u64,
+/// A request whose longest prompt fits the backend's context, but not together with its output limit.
+pub(super) struct Overflow {
+    prompt_index: usize,
+    prompt_tokens: u32,
+    output_limit: u32,
+    context_tokens: u64,
 }
 
 impl Overflow {
-    /// `reply` is a 400. It is left whole.
+    /// Checks an attempt that was answered with 400: the engine's message must speak of its context, and the
+    /// prompt's exact length must bear that out. The reply is left whole, so that it can still be passed on.
     pub async fn find(
-        gateway: &Gateway,
-        upstream: &Upstream,
-        message: &Message,
-        job: &Job,
+        attempt: &mut Attempt,
         placement: &Placement,
-        reply: &mut Reply,
+        job: &Job,
+        message: &Message,
+        services: &Services,
     ) -> Option<Self> {
-        let (context, output, (position, estimate)) = (
-            placement.context?,
-            job.request.max_tokens?,
-            (placement.longest_prompt, placement.longest_prompt_tokens),
-        );
-        let said = String::from_utf8_lossy(reply.body_mut().peek().await);
-        if job.request.truncate.is_some() || !PHRASES.iter().any(|phrase| said.contains(phrase)) {
+        let request = &job.request;
+        let (context_tokens, output_limit) = (placement.context?, request.max_tokens?);
+        if !openai::mentions_overflow(attempt.peek(services).await) || request.truncate.is_some() {
             return None;
         }
-        let tokens = match job.engine_count {
-            EngineCount::Exact { prompt, tokens } if prompt == position => tokens,
-            _ if job.request.prompts[position].is_exact() && job.request.previous_response.is_none() => {
-                estimate as u32
-            }
-            _ => gateway.count(upstream, message, &job.request, position).await?,
+        let prompt_index = placement.longest_prompt;
+        let estimate_is_exact =
+            request.prompts[prompt_index].is_exact() && request.previous_response.is_none();
+        let prompt_tokens = match job.engine_count {
+            EngineCount::Exact { prompt, tokens } if prompt == prompt_index => tokens,
+            _ if estimate_is_exact => placement.longest_prompt_tokens as u32,
+            _ => services.token_counter.count(attempt.backend(), message, request, prompt_index).await?,
         };
-        let overflows = u64::from(tokens) < context && u64::from(tokens) + u64::from(output) >= context;
-        overflows.then_some(Self { prompt: (position, tokens), output, context })
+        let prompt = u64::from(prompt_tokens);
+        let overflows = prompt < context_tokens && prompt + u64::from(output_limit) >= context_tokens;
+        overflows.then_some(Self { prompt_index, prompt_tokens, output_limit, context_tokens })
     }
 
-    /// The largest output limit that would work.
-    pub fn room(&self) -> u64 {
-        (self.context - u64::from(self.prompt.1)).min(u64::from(self.output).saturating_sub(1))
+    /// The largest output limit that may work: what the context leaves, and less than the one refused.
+    pub fn largest_output(&self) -> u64 {
+        let left_in_context = self.context_tokens - u64::from(self.prompt_tokens);
+        left_in_context.min(u64::from(self.output_limit).saturating_sub(1))
     }
 
     pub fn error(&self) -> Error {
-        Error::context_overflow(self.prompt.1, self.output, self.context, self.room())
+        Error::context_overflow(
+            self.prompt_tokens,
+            self.output_limit,
+            self.context_tokens,
+            self.largest_output(),
+        )
     }
 
-    /// Tells the scheduler that the request now has this output limit.
-    pub fn apply(&self, job: &mut Job, output: u64) {
-        Arc::make_mut(&mut job.request).max_tokens = Some(output as u32);
-        job.engine_count = EngineCount::Exact { prompt: self.prompt.0, tokens: self.prompt.1 };
+    /// Gives the job the lowered output limit, and the prompt's exact length.
+    pub fn fit(&self, job: &mut Job) {
+        Arc::make_mut(&mut job.request).max_tokens = Some(self.largest_output() as u32);
+        job.engine_count = EngineCount::Exact { prompt: self.prompt_index, tokens: self.prompt_tokens };
     }
 }

@@ -1,199 +1,133 @@
-//! The body of a reply. It owns the request's attempt, so that however it ends, that is settled.
+//! Reads the body of a backend's reply, and keeps what has not been passed on yet.
 
-use std::future::poll_fn;
-use std::pin::Pin;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 
 use bytes::{Bytes, BytesMut};
+use http::HeaderMap;
 use http::header::{CONTENT_LENGTH, TRANSFER_ENCODING};
-use http::response::Parts;
-use hyper::body::{Body, Frame};
-use kvgate_core::{Fault, Route, Usage};
 
 use crate::api::headers::is_event_stream;
-use crate::api::watcher::{Watcher, opening_error};
-use crate::proxy::attempt::Attempt;
-use crate::telemetry::record::{Ending, Record};
-use crate::upstream::client::Download;
+use crate::api::watcher::ReplyWatcher;
+use crate::upstream::{Download, Expiry};
 
-/// Chunks that have already arrived are joined into one write, up to about this size.
-const BATCH: usize = 32 * 1024;
+/// Chunks that have already arrived are joined into one write, up to about this size. It is also how far a
+/// reply is read ahead, at most, before it is passed on.
+pub(super) const BATCH_BYTES: usize = 32 * 1024;
 
+/// Why a reply ended before it was whole.
 #[derive(Debug, thiserror::Error)]
-pub enum Cut {
+pub(crate) enum Cut {
     #[error("the reply broke off ({0})")]
     Broken(#[from] hyper::Error),
     #[error("the stream closed before its last event")]
-    Unfinished,
-    #[error("the backend sent nothing for {0:.0} s")]
-    Silent(f64),
+    NoLastEvent,
+    #[error("the backend sent nothing for {:.0} s", .0.silent_seconds)]
+    Silent(Expiry),
 }
 
-/// Ends with an error if the backend's reply was cut. The server must then close the connection without
-/// finishing the reply, so that the client cannot take it for complete.
-pub struct ReplyBody {
-    /// Read and not yet handed on.
-    pending: Bytes,
-    source: Option<Box<Source>>,
+/// The default is the reader of an attempt that has no reply yet.
+#[derive(Default)]
+pub(super) struct ReplyReader {
+    download: Option<Download>,
+    watcher: ReplyWatcher,
+    /// Read from the backend and not yet passed on.
+    buffered: Bytes,
+    /// How the reply ended, once it has.
     end: Option<Result<(), Cut>>,
-    paused_before_cut: bool,
-    /// Set once `source` has gone.
-    ending: Option<Ending>,
-    pub(crate) record: Option<Box<Record>>,
-}
-
-struct Source {
-    download: Download,
-    attempt: Attempt,
-    /// A stream that ends only by closing its connection needs its last event to prove that it is whole.
+    /// A stream that has neither a length nor chunks ends by closing its connection, as a broken one does.
+    /// Only its last event shows that it is whole.
     needs_last_event: bool,
+    has_paused_before_cut: bool,
 }
 
-impl ReplyBody {
-    pub(crate) fn whole(bytes: Bytes) -> Self {
-        Self { pending: bytes, source: None, end: None, paused_before_cut: false, ending: None, record: None }
-    }
-
-    /// Reads a reply as far as its first event, or its first bytes: until then it can still be retried.
-    /// Also returns its status, which for a stream that opens with an error is that error's.
-    pub(crate) async fn open(
-        head: &Parts,
-        download: Download,
-        mut attempt: Attempt,
-    ) -> Result<(u16, Self), Cut> {
-        let is_stream = is_event_stream(&head.headers);
-        let framed =
-            head.headers.contains_key(CONTENT_LENGTH) || head.headers.contains_key(TRANSFER_ENCODING);
-        // Enough to hold a stored response's id.
-        let least = if attempt.route == Some(Route::Responses) { 512 } else { 1 };
-        attempt.watcher = Watcher::new(is_stream);
-        let mut source = Box::new(Source { download, attempt, needs_last_event: is_stream && !framed });
-        let (mut pending, mut end) = (Bytes::new(), None);
-        loop {
-            poll_fn(|cx| source.poll(cx, &mut pending, &mut end)).await;
-            let has_event = source.attempt.watcher.events > 0;
-            match end {
-                // An engine's last words, such as an error event, should still reach the client.
-                Some(Err(cut)) if !has_event => {
-                    source.blame(&cut);
-                    return Err(cut);
-                }
-                None if !has_event && pending.len() < if is_stream { BATCH } else { least } => {}
-                _ => break,
-            }
-        }
-        let status = opening_error(&pending).filter(|_| is_stream).unwrap_or(head.status.as_u16());
-        source.attempt.opened(status, &pending);
-        let mut body =
-            Self { pending, source: Some(source), end, paused_before_cut: false, ending: None, record: None };
-        body.settle();
-        Ok((status, body))
-    }
-
-    /// The start of the body, and all of a short one, without taking it.
-    pub(crate) async fn peek(&mut self) -> &[u8] {
-        while let Some(source) = self.source.as_mut().filter(|_| self.pending.len() < BATCH) {
-            poll_fn(|cx| source.poll(cx, &mut self.pending, &mut self.end)).await;
-            self.settle();
-        }
-        &self.pending
-    }
-
-    /// What the reply has said of itself so far.
-    pub(crate) fn usage(&self) -> Usage {
-        let so_far = self.source.as_ref().map(|source| source.attempt.watcher.usage);
-        so_far.or(self.ending.map(|ending| ending.usage)).unwrap_or_default()
-    }
-
-    /// Tells the attempt what has come, and lets go of the backend if that was all.
-    fn settle(&mut self) {
-        let Some(source) = &mut self.source else { return };
-        source.attempt.advanced();
-        let Some(end) = &self.end else { return };
-        match end {
-            Ok(()) => source.attempt.finished(),
-            Err(cut) => source.blame(cut),
-        }
-        self.ending = Some(source.attempt.ending());
-        if let Some(source) = self.source.take().filter(|_| end.is_ok()) {
-            source.attempt.upstream.recycle(source.download);
-        }
-    }
-}
-
-impl Drop for ReplyBody {
-    fn drop(&mut self) {
-        if let Some(record) = &mut self.record {
-            record.ending = self.ending.or_else(|| Some(self.source.as_mut()?.attempt.ending()));
-        }
-    }
-}
-
-impl Source {
-    /// A silence has been judged already, by the attempt itself.
-    fn blame(&mut self, cut: &Cut) {
-        if !matches!(cut, Cut::Silent(_)) {
-            self.attempt.failed(Fault::Broken);
+impl ReplyReader {
+    pub fn new(headers: &HeaderMap, download: Download) -> Self {
+        let is_stream = is_event_stream(headers);
+        let is_framed = headers.contains_key(CONTENT_LENGTH) || headers.contains_key(TRANSFER_ENCODING);
+        Self {
+            download: Some(download),
+            watcher: ReplyWatcher::new(is_stream),
+            needs_last_event: is_stream && !is_framed,
+            ..Self::default()
         }
     }
 
-    /// Adds what has arrived to `pending`. Ready if there was anything, or the reply is over.
-    fn poll(&mut self, cx: &mut Context, pending: &mut Bytes, end: &mut Option<Result<(), Cut>>) -> Poll<()> {
-        let (mut joined, mut added) = (BytesMut::new(), 0);
-        while added < BATCH && end.is_none() {
-            match self.download.poll_chunk(cx) {
-                Poll::Pending if added == 0 => {
-                    *end = Some(Err(Cut::Silent(ready!(self.attempt.poll_expired(cx)))))
-                }
+    pub fn watcher(&self) -> &ReplyWatcher {
+        &self.watcher
+    }
+
+    pub fn buffered(&self) -> &[u8] {
+        &self.buffered
+    }
+
+    pub fn end(&self) -> Option<&Result<(), Cut>> {
+        self.end.as_ref()
+    }
+
+    /// Whether more may come from the backend.
+    pub fn is_reading(&self) -> bool {
+        self.download.is_some() && self.end.is_none()
+    }
+
+    /// Whether the client has had everything, and has no cut to learn of.
+    pub fn is_drained(&self) -> bool {
+        self.buffered.is_empty() && !self.is_reading() && !matches!(self.end, Some(Err(_)))
+    }
+
+    /// Adds what has arrived to the buffer. Ready if there was anything, or if the reply has ended.
+    pub fn poll_read(&mut self, cx: &mut Context) -> Poll<()> {
+        let Some(download) = &mut self.download else { return Poll::Ready(()) };
+        let (mut joined, mut added_bytes) = (BytesMut::new(), 0);
+        while added_bytes < BATCH_BYTES && self.end.is_none() {
+            match download.poll_chunk(cx) {
+                Poll::Pending if added_bytes == 0 => return Poll::Pending,
                 Poll::Pending => break,
-                Poll::Ready(None) if self.needs_last_event && !self.attempt.watcher.ended => {
-                    *end = Some(Err(Cut::Unfinished));
+                Poll::Ready(None) if self.needs_last_event && !self.watcher.saw_last_event() => {
+                    self.end = Some(Err(Cut::NoLastEvent));
                 }
-                Poll::Ready(None) => *end = Some(Ok(())),
-                Poll::Ready(Some(Err(error))) => *end = Some(Err(error.into())),
+                Poll::Ready(None) => self.end = Some(Ok(())),
+                Poll::Ready(Some(Err(error))) => self.end = Some(Err(error.into())),
                 Poll::Ready(Some(Ok(chunk))) => {
-                    self.attempt.watcher.feed(&chunk);
-                    added += chunk.len();
-                    if pending.is_empty() && joined.is_empty() {
-                        *pending = chunk;
+                    self.watcher.feed(&chunk);
+                    added_bytes += chunk.len();
+                    // A chunk that comes alone, as most events do, is passed on without a copy.
+                    if self.buffered.is_empty() && joined.is_empty() {
+                        self.buffered = chunk;
                     } else {
-                        joined.extend_from_slice(&std::mem::take(pending));
+                        joined.extend_from_slice(&std::mem::take(&mut self.buffered));
                         joined.extend_from_slice(&chunk);
                     }
                 }
             }
         }
         if !joined.is_empty() {
-            *pending = joined.freeze();
+            self.buffered = joined.freeze();
         }
         Poll::Ready(())
     }
-}
 
-impl Body for ReplyBody {
-    type Data = Bytes;
-    type Error = Cut;
-
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<Option<Result<Frame<Bytes>, Cut>>> {
-        let this = &mut *self;
-        if this.pending.is_empty()
-            && let Some(source) = &mut this.source
-        {
-            ready!(source.poll(cx, &mut this.pending, &mut this.end));
-            this.settle();
-        }
-        if this.pending.is_empty() {
-            // On an error hyper discards what it has not written yet, and it writes when a body pauses.
-            if matches!(this.end, Some(Err(_))) && !std::mem::replace(&mut this.paused_before_cut, true) {
-                cx.waker().wake_by_ref();
-                return Poll::Pending;
-            }
-            return Poll::Ready(this.end.take().and_then(Result::err).map(Err));
-        }
-        Poll::Ready(Some(Ok(Frame::data(std::mem::take(&mut this.pending)))))
+    pub fn time_out(&mut self, expiry: Expiry) {
+        self.end = Some(Err(Cut::Silent(expiry)));
     }
 
-    fn is_end_stream(&self) -> bool {
-        self.pending.is_empty() && self.source.is_none() && !matches!(self.end, Some(Err(_)))
+    /// Stops reading. Returns the download if it was read to its end, and otherwise closes its connection.
+    pub fn release_download(&mut self) -> Option<Download> {
+        self.download.take().filter(|_| matches!(self.end, Some(Ok(()))))
+    }
+
+    /// Takes the next item for the client: the buffer, or else the cut, or else `None` for the end.
+    /// Call it only if the buffer has something or reading is over.
+    pub fn poll_take(&mut self, cx: &mut Context) -> Poll<Option<Result<Bytes, Cut>>> {
+        if !self.buffered.is_empty() {
+            return Poll::Ready(Some(Ok(std::mem::take(&mut self.buffered))));
+        }
+        // hyper writes when a body returns `Pending`, and discards what it has not written when a body
+        // fails. So pausing once before the cut gets the last events to the client.
+        if matches!(self.end, Some(Err(_))) && !self.has_paused_before_cut {
+            self.has_paused_before_cut = true;
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        Poll::Ready(self.end.take().and_then(Result::err).map(Err))
     }
 }

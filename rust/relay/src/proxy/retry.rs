@@ -1,69 +1,84 @@
-//! When a failed request may try another backend.
+//! The two limits on retries: one for each call, and one for the whole gateway.
 
 use kvgate_core::Time;
 use parking_lot::Mutex;
 
-/// The budget gains this much for each request and for each second, starts at this, and holds at most this.
-const A_REQUEST: f64 = 0.2;
-const A_SECOND: f64 = 10.0;
-const START: f64 = 100.0;
-const MOST: f64 = 1000.0;
+use crate::verdict::RetryCause;
 
-/// How an attempt failed, before the client had a byte.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Setback {
-    /// The backend never had the request.
-    Unreached,
-    /// It said that it is full.
-    Busy,
-    /// It answered with an error of its own, which this request may have caused.
-    Error,
-    /// It went away with the request in hand, which this request may have caused.
-    Broken,
+/// A request that may be what crashes engines is tried on at most this many.
+const MAX_ATTEMPTS_AFTER_FAILURES: u32 = 2;
+/// A request that only finds engines full is tried on at most this many.
+const MAX_ATTEMPTS_WHILE_BUSY: u32 = 3;
+/// This can be high, because a backend that cannot be reached is taken out of service by the attempt. It
+/// is a multiple of the other two, so that each failure is a whole number of points.
+const MAX_ATTEMPTS_WHILE_UNREACHED: u32 = 24;
+const POINTS_PER_CALL: u32 = MAX_ATTEMPTS_WHILE_UNREACHED;
+
+/// The retries that the budget gains with each inference request.
+const RETRIES_PER_REQUEST: f64 = 0.2;
+/// The retries that it gains with each second, so that a gateway with little traffic can retry too.
+const RETRIES_PER_SECOND: f64 = 10.0;
+/// What it starts with, and the most that time alone refills it to.
+const BASE_RETRIES: f64 = 100.0;
+const MAX_SAVED_RETRIES: f64 = 1000.0;
+
+/// Limits one call's attempts. Each failure uses up a fraction of the call's points, by its cause, so that
+/// failures of different causes add up.
+#[derive(Default)]
+pub(super) struct AttemptLimit {
+    points_used: u32,
 }
 
-/// Keeps retries from multiplying the load on a fleet that is failing as a whole.
-pub(crate) struct Budget(Mutex<(f64, Time)>);
+impl AttemptLimit {
+    /// Counts a failed attempt, and returns whether the call may have another.
+    pub fn allows_retry_after(&mut self, cause: RetryCause) -> bool {
+        let max_attempts = match cause {
+            RetryCause::Unreached => MAX_ATTEMPTS_WHILE_UNREACHED,
+            RetryCause::Busy => MAX_ATTEMPTS_WHILE_BUSY,
+            RetryCause::EngineError | RetryCause::Broken => MAX_ATTEMPTS_AFTER_FAILURES,
+        };
+        self.points_used += POINTS_PER_CALL / max_attempts;
+        self.points_used < POINTS_PER_CALL
+    }
+}
 
-impl Default for Budget {
+/// A token bucket that keeps retries from multiplying the load on a fleet that is failing as a whole.
+pub(super) struct RetryBudget(Mutex<Bucket>);
+
+struct Bucket {
+    retries: f64,
+    refilled_at: Time,
+}
+
+impl Default for RetryBudget {
     fn default() -> Self {
-        Self(Mutex::new((START, Time::START)))
+        Self(Mutex::new(Bucket { retries: BASE_RETRIES, refilled_at: Time::START }))
     }
 }
 
-impl Budget {
-    pub fn earn(&self) {
-        let (balance, _) = &mut *self.0.lock();
-        *balance = (*balance + A_REQUEST).min(MOST);
+impl RetryBudget {
+    pub fn deposit_for_request(&self) {
+        let mut bucket = self.0.lock();
+        bucket.retries = (bucket.retries + RETRIES_PER_REQUEST).min(MAX_SAVED_RETRIES);
     }
 
-    /// A replica that dies takes hundreds of requests down at once, and each must get its one retry. So
-    /// only what a live engine has refused is paid for.
-    pub fn spend(&self, setback: Setback, now: Time) -> bool {
-        if matches!(setback, Setback::Unreached | Setback::Broken) {
+    /// Pays for one retry, and returns false if the budget cannot.
+    pub fn try_withdraw(&self, cause: RetryCause, now: Time) -> bool {
+        // A replica that dies takes hundreds of requests down at once, and each must get its retry. So only
+        // the retries of what a live engine has refused are paid for.
+        if matches!(cause, RetryCause::Unreached | RetryCause::Broken) {
             return true;
         }
-        let (balance, at) = &mut *self.0.lock();
-        *balance = balance.max((*balance + A_SECOND * (now - std::mem::replace(at, now))).min(START));
-        let allowed = *balance >= 1.0;
-        *balance -= f64::from(allowed);
-        allowed
-    }
-}
-
-/// One request's failures.
-#[derive(Default)]
-pub(crate) struct Strikes(u32);
-
-impl Strikes {
-    /// Whether it may go on. One that may be crashing engines gets to two of them, and one that only finds
-    /// them full to three. Those that cannot be reached take themselves out of service.
-    pub fn add(&mut self, setback: Setback) -> bool {
-        self.0 += match setback {
-            Setback::Unreached => 1,
-            Setback::Busy => 8,
-            Setback::Error | Setback::Broken => 12,
-        };
-        self.0 < 24
+        let mut bucket = self.0.lock();
+        if bucket.retries < BASE_RETRIES {
+            let refill = RETRIES_PER_SECOND * (now - bucket.refilled_at);
+            bucket.retries = (bucket.retries + refill).min(BASE_RETRIES);
+        }
+        bucket.refilled_at = now;
+        let can_pay = bucket.retries >= 1.0;
+        if can_pay {
+            bucket.retries -= 1.0;
+        }
+        can_pay
     }
 }

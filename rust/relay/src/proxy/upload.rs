@@ -1,6 +1,7 @@
-//! Reads a request's body, within the limits on its size, its pace and all bodies together.
+//! Reads a request's body, within the limits on its size, on its pace and on all bodies together.
 
 use std::pin::pin;
+use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -13,59 +14,76 @@ use tokio::time::{Instant, timeout_at};
 use crate::error::Error;
 use crate::settings::GatewayConfig;
 
-/// Memory is set aside for at most this much before it has come, whatever length a client announces.
-const TRUSTED_LENGTH: usize = 1 << 20;
-/// An upload earns a second more for each of these many bytes.
-const SLOWEST: f64 = 4096.0;
+/// At most this much is allocated ahead of its arrival, whatever length a client announces.
+const MAX_PREALLOCATED_BYTES: usize = 1 << 20;
+/// An upload that is slower than this on average runs into its deadline.
+const MIN_BYTES_PER_SECOND: f64 = 4096.0;
+/// All bodies together may take this many times the queue's limit in bytes. The room beyond a full queue lets
+/// new requests still be read, so that they can displace waiting ones.
+const BODY_MEMORY_PER_QUEUE_BYTE: usize = 2;
 
-/// A body's part of the total that the gateway holds.
-pub(crate) struct Held<'a> {
-    total: &'a AtomicUsize,
+/// Counts the bytes of all the request bodies that the gateway holds.
+#[derive(Default)]
+pub(super) struct BodyMemory {
+    total_bytes: Arc<AtomicUsize>,
+}
+
+/// One body's part of [`BodyMemory`], which is given back when this is dropped.
+pub(super) struct BodyAllocation {
+    total_bytes: Arc<AtomicUsize>,
     bytes: usize,
 }
 
-impl Drop for Held<'_> {
-    fn drop(&mut self) {
-        self.total.fetch_sub(self.bytes, Relaxed);
+impl BodyAllocation {
+    /// Returns the new total of all bodies.
+    fn grow(&mut self, bytes: usize) -> usize {
+        self.bytes += bytes;
+        self.total_bytes.fetch_add(bytes, Relaxed) + bytes
     }
 }
 
-pub(crate) async fn read<'a>(
-    body: impl Body<Data = Bytes>,
-    announced: Option<usize>,
-    config: &GatewayConfig,
-    total: &'a AtomicUsize,
-) -> Result<(Bytes, Held<'a>), Error> {
-    let limit = config.max_body_size;
-    if announced.is_some_and(|length| length > limit) {
-        return Err(Error::body_too_large(limit));
+impl Drop for BodyAllocation {
+    fn drop(&mut self) {
+        self.total_bytes.fetch_sub(self.bytes, Relaxed);
     }
-    // Beside a full queue there is room for as much again, so that others can still get in and displace it.
-    let most = 2 * config.scheduler.queue_bytes.max(limit);
-    let (mut body, mut whole, mut held) = (pin!(body), BytesMut::new(), Held { total, bytes: 0 });
-    let patience = Duration::from_secs_f64(config.client_timeout);
-    let mut deadline = Instant::now() + patience;
+}
+
+/// `announced_bytes` is the request's `Content-Length`.
+pub(super) async fn read(
+    body: impl Body<Data = Bytes>,
+    announced_bytes: Option<usize>,
+    settings: &GatewayConfig,
+    memory: &BodyMemory,
+) -> Result<(Bytes, BodyAllocation), Error> {
+    let max_bytes = settings.max_body_size;
+    if announced_bytes.is_some_and(|bytes| bytes > max_bytes) {
+        return Err(Error::body_too_large(max_bytes));
+    }
+    let max_total_bytes = BODY_MEMORY_PER_QUEUE_BYTE * settings.scheduler.queue_bytes.max(max_bytes);
+    let mut allocation = BodyAllocation { total_bytes: memory.total_bytes.clone(), bytes: 0 };
+    let (mut body, mut whole) = (pin!(body), BytesMut::new());
+    let mut deadline = Instant::now() + settings.client_time_limit();
     while let Some(frame) =
-        timeout_at(deadline, body.frame()).await.map_err(|_| Error::slow_upload(held.bytes))?
+        timeout_at(deadline, body.frame()).await.map_err(|_| Error::slow_upload(whole.len()))?
     {
         let Ok(chunk) = frame.map_err(|_| Error::broken_upload())?.into_data() else { continue };
-        held.bytes += chunk.len();
-        if total.fetch_add(chunk.len(), Relaxed) + chunk.len() > most {
-            return Err(Error::body_memory_full(most));
+        if allocation.grow(chunk.len()) > max_total_bytes {
+            return Err(Error::body_memory_full(max_total_bytes));
         }
-        if held.bytes > limit {
-            return Err(Error::body_too_large(limit));
+        if allocation.bytes > max_bytes {
+            return Err(Error::body_too_large(max_bytes));
         }
         if whole.is_empty() {
-            whole.reserve(announced.unwrap_or(0).min(TRUSTED_LENGTH));
+            whole.reserve(announced_bytes.unwrap_or(0).min(MAX_PREALLOCATED_BYTES));
         }
-        // Even a body in one piece is copied: the piece would keep the whole of the connection's read buffer.
+        // Even a body in one chunk is copied, since the chunk would keep the connection's whole read buffer alive.
         whole.extend_from_slice(&chunk);
-        if announced == Some(whole.len()) {
+        if announced_bytes == Some(whole.len()) {
             break;
         }
-        deadline =
-            (deadline + Duration::from_secs_f64(chunk.len() as f64 / SLOWEST)).min(Instant::now() + patience);
+        // Each chunk earns time, but a fast start cannot save up for a pause beyond the client timeout.
+        let earned = Duration::from_secs_f64(chunk.len() as f64 / MIN_BYTES_PER_SECOND);
+        deadline = (deadline + earned).min(Instant::now() + settings.client_time_limit());
     }
-    Ok((whole.freeze(), held))
+    Ok((whole.freeze(), allocation))
 }

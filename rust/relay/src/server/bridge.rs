@@ -1,7 +1,8 @@
-//! Offers the handler to an event loop in another thread, such as an ASGI server's.
+//! Lets an event loop in another thread, such as an ASGI server's, hand requests to the relay.
 //!
-//! The relay's thread never calls into that loop. It fills each exchange's outbox, lists the exchanges
-//! that have news, and makes one descriptor readable; the loop then empties them in a batch.
+//! The relay's thread never calls into that loop, and so never waits for the GIL. It fills each call's outbox,
+//! lists the calls that have something new, and makes one descriptor readable. The loop then empties their
+//! outboxes in a batch.
 
 use std::convert::Infallible;
 use std::future::poll_fn;
@@ -20,12 +21,15 @@ use tokio::sync::mpsc;
 use tokio::task::AbortHandle;
 
 use crate::gateway::Gateway;
-use crate::net::reader_timeout::Stall;
-use crate::proxy::reply::ReplyBody;
+use crate::net::ReaderTimeout;
+use crate::proxy::Call;
 
-/// Past this, a reply is no longer read from its backend until its client has caught up.
-const OUTBOX_LIMIT: usize = 64 * 1024;
+/// While an outbox holds this much, its reply is not read from the backend, so a slow client slows only itself.
+const MAX_OUTBOX_BYTES: usize = 64 * 1024;
+/// One byte is written to the descriptor for each batch, so reading this many empties it.
+const SIGNAL_READ_BYTES: usize = 64;
 
+/// Whether a reply goes on after a [`Delivery`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Flow {
     #[default]
@@ -35,27 +39,32 @@ pub enum Flow {
     Cut,
 }
 
-/// What an exchange has gathered since it was last asked.
+/// The part of a reply that has come since the loop last took any.
 #[derive(Default)]
 pub struct Delivery {
+    /// The status and the headers, in the first delivery only.
     pub head: Option<(u16, HeaderMap)>,
     pub body: Vec<u8>,
     pub flow: Flow,
 }
 
+/// Shared by a call's task, which fills it, and the loop, which empties it.
 #[derive(Default)]
 struct Outbox {
     delivery: Delivery,
     /// The loop has been told of this delivery.
     announced: bool,
+    /// The call's task, if it has stopped because the outbox is full.
     waiting_for_room: Option<Waker>,
 }
 
+/// Tells the loop which calls have a delivery.
 struct Signal {
     ready: Mutex<Vec<u64>>,
     writer: UnixStream,
 }
 
+/// The event loop's end. It starts calls, and learns which of them have something to send.
 pub struct Bridge {
     gateway: Arc<Gateway>,
     signal: Arc<Signal>,
@@ -75,30 +84,34 @@ impl Bridge {
         self.reader.as_raw_fd()
     }
 
-    /// The ids of the exchanges that have something new to `take`.
+    /// The ids of the calls that have something new to [`take`](BridgedCall::take).
     pub fn ready(&self) -> Vec<u64> {
-        // Emptied before the list is, so that a signal for a later entry is never swallowed.
-        _ = (&self.reader).read(&mut [0; 64]);
+        // The descriptor is emptied before the list. The other way round, the signal for an entry that was
+        // added in between would be lost.
+        _ = (&self.reader).read(&mut [0; SIGNAL_READ_BYTES]);
         std::mem::take(&mut *self.signal.ready.lock())
     }
 
-    /// Starts on a request's head. Its body follows through [`Exchange::push`].
-    pub fn start(&self, id: u64, head: Request<()>) -> Exchange {
+    /// Starts a call from a request's head. Its body follows through [`BridgedCall::push`]. The loop chooses
+    /// `id`, which [`ready`](Self::ready) then uses for this call.
+    pub fn start(&self, id: u64, head: Request<()>) -> BridgedCall {
         let (upload, chunks) = mpsc::unbounded_channel();
         let outbox = Arc::<Mutex<Outbox>>::default();
-        let sender = Sender { id, outbox: outbox.clone(), signal: self.signal.clone() };
-        let handling = self.gateway.clone().handle(head.map(|()| Upload(chunks)));
-        let mut stall = Stall::new(self.gateway.rules().config.client_timeout);
+        let filler = OutboxFiller { id, outbox: outbox.clone(), signal: self.signal.clone() };
+        let services = &self.gateway.services;
+        let answer = Call::answer(services.clone(), head.map(|()| Upload(chunks)));
+        let mut reader_timeout = ReaderTimeout::new(services.config.load().settings.client_time_limit());
         let task = self.gateway.runtime.spawn(async move {
-            let (head, mut body) = handling.await.into_parts();
-            sender.outbox.lock().delivery.head = Some((head.status.as_u16(), head.headers));
-            poll_fn(|cx| sender.fill(cx, &mut body, &mut stall)).await;
+            let (head, mut call) = answer.await.into_parts();
+            filler.outbox.lock().delivery.head = Some((head.status.as_u16(), head.headers));
+            poll_fn(|cx| filler.fill(cx, &mut call, &mut reader_timeout)).await;
         });
-        Exchange { upload, outbox, task: task.abort_handle() }
+        BridgedCall { upload, outbox, task: task.abort_handle() }
     }
 }
 
-/// The channel stays short: the handler empties it as it fills, and closes it at the body's limit.
+/// A request's body, as the loop pushes it. `None` marks its end. The channel needs no bound of its own: the
+/// call empties it as it fills, and closes it once the body is over its limit.
 struct Upload(mpsc::UnboundedReceiver<Option<Bytes>>);
 
 impl Body for Upload {
@@ -111,24 +124,27 @@ impl Body for Upload {
     ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
         match self.0.poll_recv(cx) {
             Poll::Ready(Some(chunk)) => Poll::Ready(chunk.map(|chunk| Ok(Frame::data(chunk)))),
-            // Without its sender the task is about to be aborted, and half a body must not pass for a whole.
+            // If the sender has gone, the task is about to be aborted. Ending the body here would make the
+            // part that has come pass for all of it.
             Poll::Ready(None) | Poll::Pending => Poll::Pending,
         }
     }
 }
 
-struct Sender {
+/// The relay's end of one call's outbox.
+struct OutboxFiller {
     id: u64,
     outbox: Arc<Mutex<Outbox>>,
     signal: Arc<Signal>,
 }
 
-impl Sender {
-    fn fill(&self, cx: &mut Context, body: &mut ReplyBody, stall: &mut Stall) -> Poll<()> {
+impl OutboxFiller {
+    /// Moves the reply into the outbox as it comes. Ready once it has ended or been cut.
+    fn fill(&self, cx: &mut Context, call: &mut Call, reader_timeout: &mut ReaderTimeout) -> Poll<()> {
         let mut outbox = self.outbox.lock();
         while outbox.delivery.flow == Flow::More {
-            let is_full = outbox.delivery.body.len() >= OUTBOX_LIMIT;
-            if stall.is_over(cx, is_full) {
+            let is_full = outbox.delivery.body.len() >= MAX_OUTBOX_BYTES;
+            if reader_timeout.has_expired(cx, is_full) {
                 outbox.delivery.flow = Flow::Cut;
                 break;
             }
@@ -136,7 +152,7 @@ impl Sender {
                 outbox.waiting_for_room = Some(cx.waker().clone());
                 break;
             }
-            match Pin::new(&mut *body).poll_frame(cx) {
+            match Pin::new(&mut *call).poll_frame(cx) {
                 Poll::Pending => break,
                 Poll::Ready(None) => outbox.delivery.flow = Flow::Done,
                 Poll::Ready(Some(Err(_))) => outbox.delivery.flow = Flow::Cut,
@@ -150,6 +166,7 @@ impl Sender {
         if flow == Flow::More { Poll::Pending } else { Poll::Ready(()) }
     }
 
+    /// Tells the loop of the delivery, unless that is empty or the loop knows of it.
     fn announce(&self, mut outbox: parking_lot::MutexGuard<Outbox>) {
         let Delivery { head, body, flow } = &outbox.delivery;
         if outbox.announced || (head.is_none() && body.is_empty() && *flow == Flow::More) {
@@ -161,13 +178,13 @@ impl Sender {
         ready.push(self.id);
         if ready.len() == 1 {
             drop(ready);
-            // A full socket is readable already.
+            // The write fails only if the socket is full, and then the descriptor is readable already.
             _ = (&self.signal.writer).write(&[0]);
         }
     }
 }
 
-impl Drop for Sender {
+impl Drop for OutboxFiller {
     /// A task that is aborted, or that panics, must still wake whoever waits for it.
     fn drop(&mut self) {
         let mut outbox = self.outbox.lock();
@@ -178,15 +195,15 @@ impl Drop for Sender {
     }
 }
 
-/// One request and its reply.
-pub struct Exchange {
+/// The loop's end of one call. Dropping it withdraws the request.
+pub struct BridgedCall {
     upload: mpsc::UnboundedSender<Option<Bytes>>,
     outbox: Arc<Mutex<Outbox>>,
     task: AbortHandle,
 }
 
-impl Exchange {
-    /// Adds to the request's body. Once the handler has refused the request, the bytes are dropped.
+impl BridgedCall {
+    /// Adds to the request's body. Once the gateway has refused the request, the bytes are dropped.
     pub fn push(&self, chunk: Bytes, more: bool) {
         _ = self.upload.send(Some(chunk));
         if !more {
@@ -194,6 +211,7 @@ impl Exchange {
         }
     }
 
+    /// Empties the outbox.
     pub fn take(&self) -> Delivery {
         let mut outbox = self.outbox.lock();
         outbox.announced = false;
@@ -208,7 +226,7 @@ impl Exchange {
     }
 }
 
-impl Drop for Exchange {
+impl Drop for BridgedCall {
     fn drop(&mut self) {
         self.close();
     }

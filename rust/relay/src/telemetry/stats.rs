@@ -1,110 +1,72 @@
-//! The gateway's counters. Their labels come from the settings and from fixed lists, never from a client.
+//! The gateway's counters. Their labels come from the settings and from enums, never from a client.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
-use kvgate_core::Snapshot;
-use serde::Serialize;
+use kvgate_core::Priority;
 use strum::VariantArray;
 
-use crate::auth::RESULTS;
+use super::histogram::Histogram;
 use crate::error::ErrorCode;
-use crate::gateway::Gateway;
-use crate::telemetry::histogram::{Distribution, Histogram};
-
-/// How an attempt on a backend ended.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Outcome {
-    Completed,
-    ClientError,
-    Failed,
-    Cancelled,
-}
-
-const OUTCOMES: [&str; 4] = ["completed", "client_error", "failed", "cancelled"];
-const CLASSES: [&str; 3] = ["high", "normal", "low"];
+use crate::verdict::{AttemptLabel, CallLabel};
 
 #[derive(Default)]
+pub(crate) struct GatewayStats {
+    /// The gateway's own errors.
+    pub refusals: ByLabel<ErrorCode, AtomicU64>,
+    /// Observed each time that a job is admitted.
+    pub queue_wait: ByLabel<Priority, Histogram>,
+    /// Admissions of a job that has had an attempt already.
+    pub retries: AtomicU64,
+    /// Retries that the retry budget did not allow.
+    pub retries_denied: AtomicU64,
+    /// Calls that have arrived and not yet ended.
+    pub open_calls: AtomicUsize,
+}
+
+/// Its times count from the call's arrival, so they include the queue and any earlier attempt.
+#[derive(Default)]
 pub(crate) struct BackendStats {
-    pub outcomes: [AtomicU64; OUTCOMES.len()],
+    pub attempts: ByLabel<AttemptLabel, AtomicU64>,
     pub ttft: Histogram,
+    /// Each reply's mean time between tokens.
     pub token_gap: Histogram,
     pub duration: Histogram,
 }
 
 #[derive(Default)]
-pub(crate) struct Stats {
-    refusals: [AtomicU64; ErrorCode::VARIANTS.len()],
-    pub queue_wait: [Histogram; CLASSES.len()],
-    pub retries: AtomicU64,
-    pub retries_denied: AtomicU64,
-    pub log_lines_dropped: AtomicU64,
-    pub open_requests: AtomicUsize,
+pub(crate) struct TenantStats {
+    pub calls: ByLabel<CallLabel, AtomicU64>,
 }
 
-impl Stats {
-    pub fn count_refusal(&self, code: ErrorCode) {
-        self.refusals[code as usize].fetch_add(1, Relaxed);
+/// One metric for each variant of the enum `L`. All exist from the start, so that Prometheus sees a zero
+/// before the first increase.
+pub(crate) struct ByLabel<L, M>(Box<[(L, M)]>);
+
+impl<L: VariantArray + Copy, M: Default> Default for ByLabel<L, M> {
+    fn default() -> Self {
+        Self(L::VARIANTS.iter().map(|&label| (label, M::default())).collect())
     }
 }
 
-type Counts = BTreeMap<&'static str, u64>;
-
-#[derive(Serialize)]
-pub struct GatewaySnapshot {
-    #[serde(flatten)]
-    scheduler: Snapshot,
-    /// For each backend, its attempts by outcome.
-    attempts: BTreeMap<String, Counts>,
-    tenants: BTreeMap<String, Counts>,
-    /// The gateway's own errors by code.
-    refusals: Counts,
-    ttft: BTreeMap<String, Distribution>,
-    token_gap: BTreeMap<String, Distribution>,
-    duration: BTreeMap<String, Distribution>,
-    queue_wait: BTreeMap<&'static str, Distribution>,
-    retries: u64,
-    retries_denied: u64,
-    log_lines_dropped: u64,
-    open_requests: usize,
-}
-
-impl Gateway {
-    pub fn snapshot(&self) -> GatewaySnapshot {
-        let read = |names: &[&'static str], counts: &[AtomicU64]| {
-            names.iter().copied().zip(counts.iter().map(|count| count.load(Relaxed))).collect()
-        };
-        let ((scheduler, upstreams), stats) = (self.ledgers(), &self.stats);
-        let backends =
-            || upstreams.iter().map(|upstream| (upstream.config.spec.name.clone(), &*upstream.stats));
-        let times =
-            |of: fn(&BackendStats) -> &Histogram| backends().map(|(name, b)| (name, of(b).read())).collect();
-        GatewaySnapshot {
-            scheduler,
-            attempts: backends().map(|(name, backend)| (name, read(&OUTCOMES, &backend.outcomes))).collect(),
-            tenants: self
-                .rules()
-                .keys
-                .values()
-                .map(|t| (t.name.clone(), read(&RESULTS, &*t.results)))
-                .collect(),
-            refusals: read(
-                &ErrorCode::VARIANTS.iter().map(<&str>::from).collect::<Vec<_>>(),
-                &stats.refusals,
-            ),
-            ttft: times(|backend| &backend.ttft),
-            token_gap: times(|backend| &backend.token_gap),
-            duration: times(|backend| &backend.duration),
-            queue_wait: CLASSES.into_iter().zip(stats.queue_wait.iter().map(Histogram::read)).collect(),
-            retries: stats.retries.load(Relaxed),
-            retries_denied: stats.retries_denied.load(Relaxed),
-            log_lines_dropped: stats.log_lines_dropped.load(Relaxed),
-            open_requests: self.open_requests(),
-        }
+impl<L: Copy + PartialEq + Into<&'static str>, M> ByLabel<L, M> {
+    pub fn get(&self, label: L) -> &M {
+        let (_, metric) = self.0.iter().find(|(own, _)| *own == label).expect("every variant has a metric");
+        metric
     }
 
-    pub fn open_requests(&self) -> usize {
-        self.stats.open_requests.load(Relaxed)
+    pub(super) fn read_each<T>(&self, read: impl Fn(&M) -> T) -> BTreeMap<&'static str, T> {
+        self.0.iter().map(|(label, metric)| ((*label).into(), read(metric))).collect()
+    }
+}
+
+impl<L: Copy + PartialEq + Into<&'static str>> ByLabel<L, AtomicU64> {
+    pub fn increment(&self, label: L) {
+        self.get(label).fetch_add(1, Relaxed);
+    }
+
+    pub(super) fn read(&self) -> BTreeMap<&'static str, u64> {
+        self.read_each(|count| count.load(Relaxed))
     }
 }

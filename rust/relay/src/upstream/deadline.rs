@@ -1,73 +1,97 @@
-//! Gives up on a backend that has gone silent.
+//! Gives up on a backend that has gone silent, before its reply or in the middle of it.
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
 
 use kvgate_core::{Placement, Time};
-use tokio::time::Sleep;
+use tokio::time::{Sleep, sleep_until};
 
-use crate::gateway::Clock;
+use crate::clock::Clock;
 
-/// A reply that is not streamed may take this long for each token, or this many of the backend's steps.
-const SECONDS_A_TOKEN: f64 = 0.2;
-const STEPS_A_TOKEN: f64 = 4.0;
+/// A backend may be this many times slower than the scheduler expects, in prefill and in decode.
+const ALLOWED_SLOWDOWN: f64 = 4.0;
+/// A reply that is not streamed gets at least this long for each token that it may generate.
+const MIN_SECONDS_PER_TOKEN: f64 = 0.2;
 /// The output to allow for when nothing is known to limit it.
-const OPEN_OUTPUT: u64 = 32_768;
-/// The limits are this many times longer while the engine is seen to work for others: a request can be
-/// preempted, or wait behind traffic that bypassed the gateway.
-const WHILE_PROGRESSING: f64 = 4.0;
-const LONGEST: f64 = 30.0 * 86_400.0;
+const UNLIMITED_OUTPUT_TOKENS: u64 = 32_768;
+/// Thirty days. It keeps an absurd output limit from overflowing the timer.
+const MAX_LIMIT_SECONDS: f64 = 30.0 * 86_400.0;
+/// While the engine is generating for other clients, a limit stretches to this many times its length. The
+/// request may have been preempted, or be waiting behind traffic that bypassed the gateway.
+const EXTENSION_WHILE_ENGINE_WORKS: f64 = 4.0;
+/// The timer is never set for sooner than this.
+const MIN_TIMER_SECONDS: f64 = 1e-6;
 
-/// How long the start of a reply may take.
-pub(crate) fn first_limit(base: f64, placement: Option<&Placement>, stream: bool) -> f64 {
-    let Some(placement) = placement else { return base };
-    let a_token = SECONDS_A_TOKEN.max(STEPS_A_TOKEN * placement.step_seconds);
-    let output = if stream { 0 } else { placement.output_limit.unwrap_or(OPEN_OUTPUT) };
-    (base + STEPS_A_TOKEN * placement.first_token_seconds + output as f64 * a_token).min(LONGEST)
+/// How long an admitted request may wait for the start of its reply. If that is not streamed, it starts only
+/// after the last token.
+pub(crate) fn first_byte_limit_seconds(
+    first_byte_timeout: f64,
+    placement: &Placement,
+    is_streamed: bool,
+) -> f64 {
+    let prefill_seconds = ALLOWED_SLOWDOWN * placement.first_token_seconds;
+    let seconds_per_token = MIN_SECONDS_PER_TOKEN.max(ALLOWED_SLOWDOWN * placement.step_seconds);
+    let tokens = if is_streamed { 0 } else { placement.output_limit.unwrap_or(UNLIMITED_OUTPUT_TOKENS) };
+    (first_byte_timeout + prefill_seconds + tokens as f64 * seconds_per_token).min(MAX_LIMIT_SECONDS)
 }
 
+/// A deadline that has passed.
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Expiry {
-    pub seconds: f64,
-    /// The engine has generated nothing for anyone.
+    /// How long this request has heard nothing.
+    pub silent_seconds: f64,
+    /// The engine has generated nothing for any other client either.
     pub engine_stalled: bool,
 }
 
-pub(crate) struct Watchdog {
+/// The limit on how long one attempt may hear nothing from its backend.
+pub(crate) struct SilenceDeadline {
+    /// It may be set for earlier than the deadline, but never for later.
     timer: Pin<Box<Sleep>>,
-    limit: f64,
-    heard_at: Time,
+    limit_seconds: f64,
+    last_heard: Time,
     clock: Clock,
 }
 
-impl Watchdog {
-    pub fn new(clock: Clock, now: Time, limit: f64) -> Self {
-        Self { timer: Box::pin(tokio::time::sleep_until(clock.at(now + limit))), limit, heard_at: now, clock }
+impl SilenceDeadline {
+    pub fn start(clock: Clock, limit_seconds: f64) -> Self {
+        let now = clock.now();
+        let timer = Box::pin(sleep_until(clock.instant_at(now + limit_seconds)));
+        Self { timer, limit_seconds, last_heard: now, clock }
     }
 
-    /// The timer is left alone for each event, and set again only when it fires or the limit shortens.
-    pub fn heard(&mut self, now: Time, limit: f64) {
-        self.heard_at = now;
-        if limit < std::mem::replace(&mut self.limit, limit) {
-            self.timer.as_mut().reset(self.clock.at(now + limit));
+    /// Starts the silence afresh, with a new limit. This is called for every event, so it moves the timer
+    /// only if the limit has shortened. Otherwise the timer fires early, and `poll` sets it again.
+    pub fn restart(&mut self, now: Time, limit_seconds: f64) {
+        if limit_seconds < self.limit_seconds {
+            self.timer.as_mut().reset(self.clock.instant_at(now + limit_seconds));
         }
+        self.limit_seconds = limit_seconds;
+        self.last_heard = now;
     }
 
-    /// `silence` gives the seconds since the engine was last seen to generate.
-    pub fn poll(&mut self, cx: &mut Context, silence: impl Fn() -> Option<f64>) -> Poll<Expiry> {
+    /// `engine_silence` gives the seconds since the engine was last seen to generate for any client. It is
+    /// called only once the limit has passed.
+    pub fn poll(&mut self, cx: &mut Context, engine_silence: impl Fn() -> Option<f64>) -> Poll<Expiry> {
         loop {
             ready!(self.timer.as_mut().poll(cx));
             let now = self.clock.now();
-            let seconds = now - self.heard_at;
-            let mut left = self.limit - seconds;
-            if left <= 0.0 {
-                let engine_left = self.limit - silence().unwrap_or(self.limit);
-                left = engine_left.min(WHILE_PROGRESSING * self.limit - seconds);
-                if left <= 0.0 {
-                    return Poll::Ready(Expiry { seconds, engine_stalled: engine_left <= 0.0 });
+            let silent_seconds = now - self.last_heard;
+            let mut seconds_left = self.limit_seconds - silent_seconds;
+            if seconds_left <= 0.0 {
+                let until_engine_stalls =
+                    engine_silence().map_or(0.0, |seconds| self.limit_seconds - seconds);
+                let until_extension_ends = EXTENSION_WHILE_ENGINE_WORKS * self.limit_seconds - silent_seconds;
+                seconds_left = until_engine_stalls.min(until_extension_ends);
+                if seconds_left <= 0.0 {
+                    return Poll::Ready(Expiry {
+                        silent_seconds,
+                        engine_stalled: until_engine_stalls <= 0.0,
+                    });
                 }
             }
-            self.timer.as_mut().reset(self.clock.at(now) + Duration::from_secs_f64(left));
+            // A remainder that rounds to no time at all would make the timer fire again without the clock moving.
+            self.timer.as_mut().reset(self.clock.instant_at(now + seconds_left.max(MIN_TIMER_SECONDS)));
         }
     }
 }

@@ -1,4 +1,16 @@
-pub(crate) mod client;
-pub(crate) mod deadline;
-pub(crate) mod driver_waker;
-pub(crate) mod token_count;
+//! The gateway as a client of its backends: connections, deadlines and token counts.
+
+mod client;
+mod connection;
+mod connection_pool;
+mod deadline;
+mod driver_waker;
+mod registry;
+mod token_count;
+
+pub use client::{BackendClient, BackendConfig};
+pub(crate) use client::{Message, SendError};
+pub(crate) use connection::Download;
+pub(crate) use deadline::{Expiry, SilenceDeadline, first_byte_limit_seconds};
+pub(crate) use registry::Registry;
+pub(crate) use token_count::TokenCounter;

@@ -1,94 +1,84 @@
-//! Asks an engine how many tokens a prompt has.
+//! Asks an engine how many tokens a prompt has, and teaches the scheduler's estimator the answer.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
+use http::header::{AUTHORIZATION, CONTENT_TYPE};
 use http::uri::PathAndQuery;
-use http::{HeaderMap, HeaderValue, Method, header};
-use kvgate_core::{Feature, Request, Route};
-use serde::Deserialize;
-use serde_json::json;
+use http::{HeaderMap, HeaderValue, Method};
+use kvgate_core::Request;
+use tokio::sync::Semaphore;
 
-use crate::gateway::Gateway;
-use crate::upstream::client::{Message, Upstream};
+use super::client::{BackendClient, Message};
+use crate::api::tokenize::{CountQuery, parse_count};
+use crate::dispatch::Dispatcher;
 
-/// A million tokens take an engine about this long.
-const TIME_LIMIT: Duration = Duration::from_secs(5);
-/// The reply lists every token id.
-const REPLY_LIMIT: usize = 64 << 20;
+/// Over all backends together.
+const MAX_CONCURRENT_COUNTS: usize = 16;
+/// For a count and the wait for its turn. An engine takes about this long to count a million tokens.
+const COUNT_TIMEOUT: Duration = Duration::from_secs(5);
+/// The answer lists every token id.
+const MAX_ANSWER_BYTES: usize = 64 << 20;
+/// A larger request is not worth an engine's time just to calibrate the estimator.
+const MAX_CALIBRATION_BODY_BYTES: usize = 256 * 1024;
 
-/// Larger prompts are not worth an engine's time just to calibrate.
-const SAMPLE_LIMIT: usize = 256 * 1024;
+pub(crate) struct TokenCounter {
+    dispatcher: Arc<Dispatcher<Arc<BackendClient>>>,
+    turns: Semaphore,
+}
 
-impl Gateway {
-    pub(crate) async fn count(
+impl TokenCounter {
+    pub fn new(dispatcher: Arc<Dispatcher<Arc<BackendClient>>>) -> Self {
+        Self { dispatcher, turns: Semaphore::new(MAX_CONCURRENT_COUNTS) }
+    }
+
+    /// The tokens in one prompt of `request`, which was read from `message`. `None` if the backend cannot
+    /// count it, or does not in time.
+    pub async fn count(
         &self,
-        upstream: &Upstream,
+        backend: &BackendClient,
         message: &Message,
         request: &Request,
-        prompt: usize,
+        prompt_index: usize,
     ) -> Option<u32> {
-        let question = question(message, request, prompt).filter(|_| upstream.config.tokenizes)?;
-        let asking = async {
-            let _turn = self.counts.acquire().await.ok()?;
-            ask(upstream, &question).await
-        };
-        let tokens = tokio::time::timeout(TIME_LIMIT, asking).await.ok()??;
-        self.calibrate(request, prompt, tokens);
+        if !backend.config.tokenizes {
+            return None;
+        }
+        let query = as_message(CountQuery::new(request, &message.body, prompt_index)?, &message.headers);
+        let tokens = tokio::time::timeout(COUNT_TIMEOUT, self.ask(backend, &query)).await.ok()??;
+        self.dispatcher.calibrate(request, prompt_index, tokens);
         Some(tokens)
     }
 
-    /// Has a prompt counted beside its request, to keep the estimate calibrated.
-    pub(crate) fn sample(
+    /// Has a request's first prompt counted while the request itself runs, only to calibrate the estimator.
+    pub fn calibrate_in_background(
         self: &Arc<Self>,
-        upstream: &Arc<Upstream>,
+        backend: &Arc<BackendClient>,
         message: &Message,
         request: &Arc<Request>,
     ) {
-        if message.body.len() <= SAMPLE_LIMIT {
-            let (gateway, upstream, message, request) =
-                (self.clone(), upstream.clone(), message.clone(), request.clone());
-            tokio::spawn(async move { gateway.count(&upstream, &message, &request, 0).await });
+        if message.body.len() <= MAX_CALIBRATION_BODY_BYTES {
+            let (counter, backend, message, request) =
+                (self.clone(), backend.clone(), message.clone(), request.clone());
+            tokio::spawn(async move { counter.count(&backend, &message, &request, 0).await });
         }
+    }
+
+    async fn ask(&self, backend: &BackendClient, query: &Message) -> Option<u32> {
+        let _turn = self.turns.acquire().await.ok()?;
+        let (head, mut download) = backend.send(query, COUNT_TIMEOUT).await.ok()?.into_parts();
+        let body = download.collect(MAX_ANSWER_BYTES).await?;
+        backend.recycle(download);
+        parse_count(&body).filter(|_| head.status.is_success())
     }
 }
 
-#[derive(Deserialize)]
-struct Counted {
-    #[serde(alias = "input_tokens")]
-    count: u32,
-}
-
-/// The message that asks for the count of one of a request's prompts, if there is a way to ask.
-fn question(original: &Message, request: &Request, prompt: usize) -> Option<Message> {
-    let prompt = &request.prompts[prompt];
-    // Counting an image would have the engine fetch and process it twice.
-    if prompt.total(Feature::Media) > 0 {
-        return None;
-    }
-    let (path, body) = match (request.route, &prompt.span) {
-        (Route::Chat, _) => ("/tokenize", original.body.clone()),
-        (Route::Messages, _) => ("/v1/messages/count_tokens", original.body.clone()),
-        (_, Some(span)) => {
-            let model = request.model.as_ref().map(|model| format!("\"model\":{},", json!(model)));
-            let start = format!("{{{}\"prompt\":", model.unwrap_or_default());
-            ("/tokenize", Bytes::from([start.as_bytes(), &original.body[span.clone()], b"}"].concat()))
-        }
-        (_, None) => return None,
-    };
+/// Of the client's headers only its key goes along, which the engine needs if the gateway has none for it.
+fn as_message(query: CountQuery, client_headers: &HeaderMap) -> Message {
     let mut headers = HeaderMap::new();
-    headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
-    if let Some(key) = original.headers.get(header::AUTHORIZATION) {
-        headers.insert(header::AUTHORIZATION, key.clone());
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    if let Some(key) = client_headers.get(AUTHORIZATION) {
+        headers.insert(AUTHORIZATION, key.clone());
     }
-    Some(Message { method: Method::POST, path: PathAndQuery::from_static(path), headers, body })
-}
-
-async fn ask(upstream: &Upstream, question: &Message) -> Option<u32> {
-    let (head, mut download) = upstream.send(question, TIME_LIMIT.as_secs_f64()).await.ok()?.into_parts();
-    let body = download.collect(REPLY_LIMIT).await?;
-    upstream.recycle(download);
-    let counted: Counted = serde_json::from_slice(&body).ok().filter(|_| head.status.is_success())?;
-    Some(counted.count)
+    Message { method: Method::POST, path: PathAndQuery::from_static(query.path), headers, body: query.body }
 }

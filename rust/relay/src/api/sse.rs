@@ -1,0 +1,101 @@
+//! The framing of server-sent events: finds lines, however the network has cut them into chunks.
+
+/// The start of each line is kept up to this length, which is enough to tell what kind of event it holds.
+const LINE_START_BYTES: usize = 32;
+/// A line is kept whole, on request, only if it is shorter than this. Events with log probabilities are
+/// longer, and not worth the time to parse.
+const MAX_WHOLE_LINE_BYTES: usize = 2048;
+
+const DATA_PREFIX: &[u8] = b"data:";
+const EVENT_PREFIX: &[u8] = b"event:";
+
+/// Splits a stream into lines. It allocates only for a line that is to be kept whole and spans chunks.
+#[derive(Default)]
+pub(super) struct LineSplitter {
+    /// Of the line that has not ended yet.
+    start: LineStart,
+    /// All of that line so far, if it is to be kept whole.
+    kept: Vec<u8>,
+}
+
+/// One line, without its newline.
+pub(super) struct Line<'a> {
+    start: LineStart,
+    /// The part in earlier chunks, if the line was to be kept whole.
+    kept: Vec<u8>,
+    /// The part in the chunk that ended it.
+    last_part: &'a [u8],
+}
+
+/// What a line holds. Each value is cut short where the kept start of the line ends.
+pub(super) enum Field<'a> {
+    Data(&'a [u8]),
+    EventName(&'a [u8]),
+    /// A blank line, a comment, or a field that no engine uses.
+    Other,
+}
+
+#[derive(Default)]
+struct LineStart {
+    bytes: [u8; LINE_START_BYTES],
+    len: usize,
+}
+
+impl LineStart {
+    fn extend(&mut self, more: &[u8]) {
+        let more = &more[..more.len().min(LINE_START_BYTES - self.len)];
+        self.bytes[self.len..][..more.len()].copy_from_slice(more);
+        self.len += more.len();
+    }
+}
+
+impl LineSplitter {
+    /// Takes the next line off the front of `chunk`. If no line ends in it, remembers the rest for the next
+    /// chunk and returns `None`. `keep_whole` must be the same in every call for one line.
+    pub fn next_line<'a>(&mut self, chunk: &mut &'a [u8], keep_whole: bool) -> Option<Line<'a>> {
+        let Some(end) = memchr::memchr(b'\n', chunk) else {
+            self.start.extend(chunk);
+            if keep_whole {
+                self.kept.extend(chunk.iter().take(MAX_WHOLE_LINE_BYTES - self.kept.len()));
+            }
+            return None;
+        };
+        let last_part = &chunk[..end];
+        *chunk = &chunk[end + 1..];
+        self.start.extend(last_part);
+        Some(Line { start: std::mem::take(&mut self.start), kept: std::mem::take(&mut self.kept), last_part })
+    }
+
+    /// The memory that it holds between chunks.
+    pub fn buffered_bytes(&self) -> usize {
+        self.kept.capacity()
+    }
+}
+
+impl Line<'_> {
+    pub fn field(&self) -> Field<'_> {
+        let start = &self.start.bytes[..self.start.len];
+        if let Some(data) = start.strip_prefix(DATA_PREFIX) {
+            Field::Data(data)
+        } else if let Some(name) = start.strip_prefix(EVENT_PREFIX) {
+            Field::EventName(name.trim_ascii())
+        } else {
+            Field::Other
+        }
+    }
+
+    /// All the data of a `data:` line that was to be kept whole, unless it is too long.
+    pub fn whole_data(&self) -> Option<Vec<u8>> {
+        if self.kept.len() + self.last_part.len() >= MAX_WHOLE_LINE_BYTES {
+            return None;
+        }
+        let mut line = [&self.kept, self.last_part].concat();
+        line.drain(..DATA_PREFIX.len());
+        Some(line)
+    }
+}
+
+/// The data of the first event in the start of a stream.
+pub(super) fn first_data(stream_start: &[u8]) -> Option<&[u8]> {
+    stream_start.split(|&byte| byte == b'\n').find_map(|line| line.strip_prefix(DATA_PREFIX))
+}

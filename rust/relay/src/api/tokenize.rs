@@ -1,0 +1,46 @@
+//! How to ask an engine for the number of tokens in a prompt, and how to read its answer.
+
+use bytes::Bytes;
+use kvgate_core::{Feature, Request};
+use serde::Deserialize;
+use serde_json::json;
+
+use super::{openai, registry};
+
+/// A POST that makes an engine count one prompt.
+pub(crate) struct CountQuery {
+    pub path: &'static str,
+    pub body: Bytes,
+}
+
+impl CountQuery {
+    /// The query for the prompt at `prompt_index` of the request read from `body`, if it can be counted.
+    pub fn new(request: &Request, body: &Bytes, prompt_index: usize) -> Option<Self> {
+        let prompt = &request.prompts[prompt_index];
+        // Counting an image would have the engine fetch and process it twice.
+        if prompt.total(Feature::Media) > 0 {
+            return None;
+        }
+        if let Some(path) = registry::profile_of(request.route).count_path {
+            return Some(Self { path, body: body.clone() });
+        }
+        let prompt_json = &body[prompt.span.clone()?];
+        let model = request.model.as_ref().map(|model| format!("\"model\":{},", json!(model)));
+        let start = format!("{{{}\"prompt\":", model.unwrap_or_default());
+        Some(Self {
+            path: openai::TOKENIZE_PATH,
+            body: [start.as_bytes(), prompt_json, b"}"].concat().into(),
+        })
+    }
+}
+
+/// The count in the body of a successful answer.
+pub(crate) fn parse_count(body: &[u8]) -> Option<u32> {
+    #[derive(Deserialize)]
+    struct Answer {
+        /// The alias is the messages API's name.
+        #[serde(alias = "input_tokens")]
+        count: u32,
+    }
+    serde_json::from_slice::<Answer>(body).ok().map(|answer| answer.count)
+}

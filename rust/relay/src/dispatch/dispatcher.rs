@@ -1,0 +1,223 @@
+//! The scheduler under a lock, with a clock.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::HashMap;
+use kvgate_core::{
+    BackendId, BackendSpec, Config, Decision, EngineLoad, ExchangeReply, ExchangeRequest, Job, Refusal,
+    Request, ResponseId, Scheduler, Snapshot, Submitted, TicketId, Time,
+};
+use parking_lot::Mutex;
+use tokio::sync::{Notify, oneshot};
+use tokio::time::{interval, sleep_until};
+
+use super::submission::{Admitted, QueuedJob, Submission};
+use crate::clock::Clock;
+
+/// The scheduler is stepped at least this often, so that ejections end and prefixes expire without traffic.
+const IDLE_STEP_INTERVAL: Duration = Duration::from_secs(1);
+/// A client that leaves the queue leaves its sender behind. Such senders are swept out once they outnumber
+/// the waiting jobs by this many, which keeps the sweep's cost for each request constant.
+const SPARE_SENDERS: usize = 64;
+
+/// Owns the scheduler. Calls submit their jobs to it, and the control plane tells it about the backends.
+///
+/// `B` is a handle to a backend, which comes back with each admission. The handles are under the scheduler's
+/// lock, so a job is never admitted to a backend that has just lost its handle. Every method reads the clock
+/// after it has taken the lock, so the scheduler's time never goes backwards.
+pub struct Dispatcher<B> {
+    state: Mutex<State<B>>,
+    /// Makes the driver task step the scheduler.
+    wake_driver: Arc<Notify>,
+    clock: Clock,
+}
+
+struct State<B> {
+    scheduler: Scheduler,
+    backends: HashMap<BackendId, B>,
+    /// Where to send the decision for each job in the queue.
+    senders: HashMap<TicketId, oneshot::Sender<Result<Admitted<B>, Refusal>>>,
+    /// Empty between steps, and kept to save an allocation in each.
+    decisions: Vec<Decision>,
+}
+
+impl<B: Clone> State<B> {
+    /// Steps the scheduler and sends each decision to its call. The one for `own_ticket` is returned instead.
+    fn step(&mut self, now: Time, own_ticket: Option<TicketId>) -> Option<Result<Admitted<B>, Refusal>> {
+        self.scheduler.step(now, &mut self.decisions);
+        let mut own_decision = None;
+        for Decision { ticket, outcome } in self.decisions.drain(..) {
+            let decision = outcome.map(|reservation| Admitted {
+                backend: self.backends[&reservation.backend].clone(),
+                reservation,
+            });
+            if own_ticket == Some(ticket) {
+                own_decision = Some(decision);
+            } else if let Some(sender) = self.senders.remove(&ticket) {
+                // If the client has just left, this drops the reservation, which refunds it.
+                drop(sender.send(decision));
+            }
+        }
+        let waiting = self.scheduler.queue_len();
+        if self.senders.len().saturating_sub(waiting) > waiting + SPARE_SENDERS {
+            self.senders.retain(|_, sender| !sender.is_closed());
+        }
+        own_decision
+    }
+}
+
+/// What the gateway's wiring and its calls use.
+impl<B: Clone> Dispatcher<B> {
+    pub(crate) fn new(config: Config, clock: Clock) -> Self {
+        let wake_driver = Arc::new(Notify::new());
+        let waker = wake_driver.clone();
+        let state = State {
+            scheduler: Scheduler::new(config, move || waker.notify_one()),
+            backends: HashMap::default(),
+            senders: HashMap::default(),
+            decisions: Vec::new(),
+        };
+        Self { state: Mutex::new(state), wake_driver, clock }
+    }
+
+    /// The driver task, which never ends. It steps the scheduler whenever something has changed, such as a
+    /// reply's end, and at each time that the scheduler asks for.
+    pub(crate) async fn drive(self: Arc<Self>) {
+        let mut idle_steps = interval(IDLE_STEP_INTERVAL);
+        loop {
+            let next_step = self.with_state(|state, now| {
+                state.step(now, None);
+                state.scheduler.next_step()
+            });
+            let next_step_is_due = async {
+                match next_step {
+                    Some(time) => sleep_until(self.clock.instant_at(time)).await,
+                    None => std::future::pending().await,
+                }
+            };
+            tokio::select! {
+                biased;
+                _ = idle_steps.tick() => {}
+                () = self.wake_driver.notified() => {}
+                () = next_step_is_due => {}
+            }
+        }
+    }
+
+    /// Queues a job and steps the scheduler under one lock. A job that fits at once, as most do, therefore
+    /// needs no channel and does not wait for the driver task.
+    pub(crate) fn submit(&self, job: &Job) -> Submission<B> {
+        self.with_state(|state, now| {
+            let ticket = match state.scheduler.submit(now, job) {
+                Ok(Submitted::Queued(ticket)) => ticket,
+                Ok(Submitted::CountFirst { backend, prompt }) => {
+                    let backend = state.backends[&backend].clone();
+                    return Submission::CountFirst { backend, prompt_index: prompt };
+                }
+                Err(refusal) => return Submission::Decided(Err(refusal)),
+            };
+            if let Some(decision) = state.step(now, Some(ticket.id())) {
+                ticket.settle();
+                return Submission::Decided(decision);
+            }
+            let (sender, decision) = oneshot::channel();
+            state.senders.insert(ticket.id(), sender);
+            // The driver must set its timer for this job's deadline.
+            self.wake_driver.notify_one();
+            Submission::Queued(QueuedJob { ticket, decision })
+        })
+    }
+
+    pub(crate) fn set_config(&self, config: Config) {
+        self.update(|scheduler, _| scheduler.set_config(config));
+    }
+
+    /// Makes these the backends, each with its handle.
+    pub(crate) fn set_backends(&self, backends: Vec<(BackendSpec, B)>) {
+        let (specs, handles): (Vec<BackendSpec>, Vec<B>) = backends.into_iter().unzip();
+        let handles = specs.iter().map(|spec| BackendId::named(&spec.name)).zip(handles).collect();
+        self.with_state(|state, _| {
+            state.scheduler.set_backends(specs);
+            state.backends = handles;
+        });
+        self.wake_driver.notify_one();
+    }
+
+    pub(crate) fn backends(&self) -> HashMap<BackendId, B> {
+        self.state.lock().backends.clone()
+    }
+
+    /// The healthy backends that serve a model. The list is never empty.
+    pub(crate) fn healthy_backends(&self, model: Option<&str>) -> Result<Vec<B>, Refusal> {
+        let state = self.state.lock();
+        Ok(state.scheduler.healthy_backends(model)?.iter().map(|id| state.backends[id].clone()).collect())
+    }
+
+    /// The backend that stores a response, if the scheduler knows it.
+    pub(crate) fn backend_storing(&self, response: ResponseId) -> Option<B> {
+        self.with_state(|state, now| {
+            let id = state.scheduler.backend_storing(now, response)?;
+            Some(state.backends[&id].clone())
+        })
+    }
+
+    /// Counts one failure toward a backend's ejection, apart from any reservation.
+    pub(crate) fn record_failure(&self, backend: BackendId) {
+        self.update(|scheduler, now| scheduler.record_failure(now, backend));
+    }
+
+    /// The scheduler's state, and the handles of the backends in it.
+    pub(crate) fn snapshot(&self) -> (Snapshot, Vec<B>) {
+        self.with_state(|state, now| {
+            state.step(now, None);
+            (state.scheduler.snapshot(now), state.backends.values().cloned().collect())
+        })
+    }
+}
+
+/// What the control plane uses too. Each method is the [`Scheduler`]'s of the same name, at the present time.
+impl<B> Dispatcher<B> {
+    pub fn set_healthy(&self, backend: BackendId, healthy: bool) {
+        self.update(|scheduler, now| scheduler.set_healthy(now, backend, healthy));
+    }
+
+    pub fn note_restart(&self, backend: BackendId) {
+        self.update(|scheduler, now| scheduler.note_restart(now, backend));
+    }
+
+    pub fn report_load(&self, backend: BackendId, load: EngineLoad) {
+        self.update(|scheduler, now| scheduler.report_load(now, backend, load));
+    }
+
+    pub fn seconds_since_progress(&self, backend: BackendId) -> Option<f64> {
+        self.with_state(|state, now| state.scheduler.seconds_since_progress(now, backend))
+    }
+
+    pub fn calibrate(&self, request: &Request, prompt_index: usize, tokens: u32) {
+        self.with_state(|state, now| state.scheduler.calibrate(now, request, prompt_index, tokens));
+    }
+
+    pub fn join_siblings(&self, own_name: String) {
+        self.state.lock().scheduler.join_siblings(own_name);
+    }
+
+    pub fn begin_exchange(&self) -> Option<ExchangeRequest> {
+        self.with_state(|state, now| state.scheduler.begin_exchange(now))
+    }
+
+    pub fn finish_exchange(&self, reply: ExchangeReply) {
+        self.update(|scheduler, now| scheduler.finish_exchange(now, reply));
+    }
+
+    /// Makes a change that may let a waiting job in, and so wakes the driver.
+    fn update(&self, change: impl FnOnce(&mut Scheduler, Time)) {
+        self.with_state(|state, now| change(&mut state.scheduler, now));
+        self.wake_driver.notify_one();
+    }
+
+    fn with_state<T>(&self, use_state: impl FnOnce(&mut State<B>, Time) -> T) -> T {
+        let mut state = self.state.lock();
+        use_state(&mut state, self.clock.now())
+    }
+}

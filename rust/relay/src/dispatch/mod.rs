@@ -1,0 +1,7 @@
+//! The scheduler's only owner, and the task that drives it. Nothing here knows HTTP.
+
+mod dispatcher;
+mod submission;
+
+pub use dispatcher::Dispatcher;
+pub(crate) use submission::{Admitted, Submission};

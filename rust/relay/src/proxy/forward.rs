@@ -1,0 +1,234 @@
+//! Gets a request admitted and sent, and tries other backends until one has begun a reply to pass on.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use http::HeaderMap;
+use http::response::Parts;
+use kvgate_core::{EngineCount, Job, Placement, Refusal, ResponseId, Usage};
+
+use super::attempt::{Attempt, CallContext, Opening};
+use super::overflow::Overflow;
+use super::prepare::{PreparedRequest, Work};
+use super::retry::AttemptLimit;
+use crate::api::{edit, headers};
+use crate::dispatch::{Admitted, Submission};
+use crate::error::Error;
+use crate::telemetry::CallRecord;
+use crate::upstream::{BackendClient, Message};
+use crate::verdict::{Next, PreviousResponse, Purpose, RetryCause};
+
+/// How often `--fit-max-tokens` may lower one request's output limit. Older SGLang needs one token more than
+/// the context that it states, so the first lowering can fall short.
+const MAX_FITTINGS: u32 = 2;
+/// A lookup is tried on at most this many backends.
+const MAX_LOOKUP_ATTEMPTS: usize = 2;
+
+/// The loop over a call's attempts. It only borrows from the call, so whenever the client leaves, the call
+/// still has the attempt and the record to settle.
+pub(super) struct Forwarder<'a> {
+    pub context: CallContext<'a>,
+    pub record: &'a mut CallRecord,
+    pub latest_attempt: &'a mut Option<Box<Attempt>>,
+}
+
+impl Forwarder<'_> {
+    /// Returns the head of the reply to pass on. Its body is then to be read from the latest attempt.
+    pub async fn forward(mut self, request: &mut PreparedRequest) -> Result<Parts, Error> {
+        let message = &mut request.message;
+        // The rarer kinds are boxed, so that their state does not enlarge every request's future.
+        match &mut request.work {
+            Work::Inference(job) => self.infer(job, message).await,
+            Work::Lookup { model } => Box::pin(self.look_up(model.as_deref(), message)).await,
+            Work::StoredResponse(id) => Box::pin(self.find_stored_response(*id, message)).await,
+        }
+    }
+
+    async fn infer(&mut self, job: &mut Job, message: &mut Message) -> Result<Parts, Error> {
+        let services = self.context.services;
+        let previous_response = self.locate_previous_response(job);
+        let mut attempt_limit = AttemptLimit::default();
+        let mut fittings = 0;
+        // What the client gets if no other backend is left to try.
+        let mut last_failure = None;
+        // A backend that answered with an error of its own. It is blamed only if another serves the request.
+        let mut suspect = None;
+        services.retry_budget.deposit_for_request();
+        loop {
+            let admitted = match (self.admit(job, message).await, last_failure.take()) {
+                (Ok(admitted), _) => admitted,
+                (Err(Refusal::NoBackend), Some(failure)) => return failure,
+                (Err(refusal), _) => return Err(Error::refused(refusal, job.request.model.as_deref())),
+            };
+            if admitted.reservation.wants_count {
+                services.token_counter.calibrate_in_background(&admitted.backend, message, &job.request);
+            }
+            let (backend, placement) = (admitted.backend.id, admitted.reservation.placement);
+            let attempt = Attempt::admitted(admitted, &job.request, previous_response, self.context);
+            let (attempt, Opening { mut answer, next }) = self.open(attempt, message).await;
+            match next {
+                Next::Serve => {
+                    if let Some(suspect) = suspect {
+                        services.dispatcher.record_failure(suspect);
+                    }
+                    if let Ok(head) = &mut answer {
+                        describe_context(&mut head.headers, job, &placement, attempt.usage(), fittings > 0);
+                    }
+                    return answer;
+                }
+                Next::PassOn => return answer,
+                Next::CheckOverflow => {
+                    let found = Box::pin(Overflow::find(attempt, &placement, job, message, services)).await;
+                    let Some(overflow) = found else { return answer };
+                    self.fit_output_limit(&overflow, fittings, job, message)?;
+                    fittings += 1;
+                    self.end_latest_attempt();
+                    continue;
+                }
+                Next::Retry(cause) => {
+                    if !attempt_limit.allows_retry_after(cause) || !self.pay_for_retry(cause) {
+                        return answer;
+                    }
+                    if cause == RetryCause::EngineError {
+                        suspect = Some(backend);
+                    }
+                }
+                Next::AskAnother => {}
+            }
+            job.failed_backends.push(backend);
+            last_failure = Some(answer);
+        }
+    }
+
+    fn locate_previous_response(&self, job: &Job) -> PreviousResponse {
+        let Some(id) = &job.request.previous_response else { return PreviousResponse::None };
+        match self.context.services.dispatcher.backend_storing(ResponseId::named(id)) {
+            Some(_) => PreviousResponse::Located,
+            None => PreviousResponse::Unlocated,
+        }
+    }
+
+    /// Submits the job, and waits in the queue if it has to.
+    async fn admit(
+        &mut self,
+        job: &mut Job,
+        message: &Message,
+    ) -> Result<Admitted<Arc<BackendClient>>, Refusal> {
+        let services = self.context.services;
+        let (decision, waited_seconds) = loop {
+            match services.dispatcher.submit(job) {
+                Submission::Decided(decision) => break (decision, 0.0),
+                Submission::Queued(queued) => {
+                    self.record.begin_wait(services.clock.now());
+                    let decision = queued.decision().await;
+                    break (decision, self.record.end_wait(services.clock.now()));
+                }
+                Submission::CountFirst { backend, prompt_index } => {
+                    let counting =
+                        services.token_counter.count(&backend, message, &job.request, prompt_index);
+                    job.engine_count = match Box::pin(counting).await {
+                        Some(tokens) => EngineCount::Exact { prompt: prompt_index, tokens },
+                        None => EngineCount::Unavailable,
+                    };
+                }
+            }
+        };
+        if decision.is_ok() {
+            services.stats.queue_wait.get(job.priority).observe(waited_seconds);
+            if self.latest_attempt.is_some() || !self.record.attempts.is_empty() {
+                services.stats.retries.fetch_add(1, Relaxed);
+            }
+        }
+        decision
+    }
+
+    fn pay_for_retry(&self, cause: RetryCause) -> bool {
+        let services = self.context.services;
+        let is_paid = services.retry_budget.try_withdraw(cause, services.clock.now());
+        if !is_paid {
+            services.stats.retries_denied.fetch_add(1, Relaxed);
+        }
+        is_paid
+    }
+
+    /// Lowers the request's output limit to what fits. If it may not, returns the error that names that limit.
+    fn fit_output_limit(
+        &self,
+        overflow: &Overflow,
+        fittings_so_far: u32,
+        job: &mut Job,
+        message: &mut Message,
+    ) -> Result<(), Error> {
+        let tokens = overflow.largest_output();
+        if !self.context.settings.fit_max_tokens || tokens == 0 || fittings_so_far >= MAX_FITTINGS {
+            return Err(overflow.error());
+        }
+        message.body = edit::with_output_limit(&message.body, tokens).ok_or_else(|| overflow.error())?;
+        overflow.fit(job);
+        Ok(())
+    }
+
+    async fn look_up(&mut self, model: Option<&str>, message: &Message) -> Result<Parts, Error> {
+        let healthy = self.context.services.dispatcher.healthy_backends(model);
+        let mut backends = healthy.map_err(|refusal| Error::refused(refusal, model))?;
+        // The body's length spreads lookups over the backends, with no state to keep.
+        let first = message.body.len() % backends.len();
+        backends.rotate_left(first);
+        backends.truncate(MAX_LOOKUP_ATTEMPTS);
+        self.ask_in_turn(backends, Purpose::Lookup, message).await
+    }
+
+    async fn find_stored_response(&mut self, id: ResponseId, message: &Message) -> Result<Parts, Error> {
+        let dispatcher = &self.context.services.dispatcher;
+        let backends = match dispatcher.backend_storing(id) {
+            Some(backend) => vec![backend],
+            // It may have been stored before this gateway started, so every backend is asked.
+            None => dispatcher.healthy_backends(None).map_err(|refusal| Error::refused(refusal, None))?,
+        };
+        self.ask_in_turn(backends, Purpose::StoredResponse, message).await
+    }
+
+    /// Sends a request that does no inference to each backend in turn, until one has the answer.
+    async fn ask_in_turn(
+        &mut self,
+        backends: Vec<Arc<BackendClient>>,
+        purpose: Purpose,
+        message: &Message,
+    ) -> Result<Parts, Error> {
+        let mut last_failure = None;
+        for backend in backends {
+            let (_, opening) = self.open(Attempt::unreserved(backend, purpose, self.context), message).await;
+            if opening.next != Next::AskAnother {
+                return opening.answer;
+            }
+            last_failure = Some(opening.answer);
+        }
+        last_failure.unwrap_or_else(|| Err(Error::refused(Refusal::NoBackend, None)))
+    }
+
+    /// Makes `attempt` the call's latest, and opens it.
+    async fn open(&mut self, attempt: Box<Attempt>, message: &Message) -> (&mut Attempt, Opening) {
+        self.end_latest_attempt();
+        let attempt = self.latest_attempt.insert(attempt);
+        let opening = attempt.open(message, self.record.attempts.len() + 1, self.context).await;
+        (attempt, opening)
+    }
+
+    fn end_latest_attempt(&mut self) {
+        let ended = self.latest_attempt.take().map(|attempt| attempt.into_record(self.context.services));
+        self.record.attempts.extend(ended);
+    }
+}
+
+/// Tells the client how much context its prompt left for output, and its output limit if that was lowered.
+fn describe_context(reply: &mut HeaderMap, job: &Job, placement: &Placement, usage: Usage, was_fitted: bool) {
+    if let Some(context_tokens) = placement.context {
+        // With several prompts, the engine's count is their sum.
+        let counted = usage.prompt_tokens.filter(|_| job.request.prompts.len() == 1);
+        let prompt_tokens = counted.map_or(placement.longest_prompt_tokens, u64::from);
+        reply.insert(headers::CONTEXT_LEFT, context_tokens.saturating_sub(prompt_tokens).into());
+    }
+    if let Some(tokens) = job.request.max_tokens.filter(|_| was_fitted) {
+        reply.insert(headers::MAX_TOKENS, tokens.into());
+    }
+}

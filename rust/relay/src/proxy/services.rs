@@ -1,0 +1,42 @@
+//! What all the calls of one gateway share.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use arc_swap::ArcSwap;
+
+use super::retry::RetryBudget;
+use super::upload::BodyMemory;
+use crate::clock::Clock;
+use crate::dispatch::Dispatcher;
+use crate::settings::LiveConfig;
+use crate::telemetry::GatewayStats;
+use crate::upstream::{BackendClient, TokenCounter};
+
+/// It has no behaviour of its own: each part keeps its own rules.
+pub(crate) struct Services {
+    pub clock: Clock,
+    pub config: ArcSwap<LiveConfig>,
+    pub dispatcher: Arc<Dispatcher<Arc<BackendClient>>>,
+    pub stats: GatewayStats,
+    /// Once it is set, new calls are refused.
+    pub is_shutting_down: AtomicBool,
+    pub(super) token_counter: Arc<TokenCounter>,
+    pub(super) retry_budget: RetryBudget,
+    pub(super) body_memory: BodyMemory,
+}
+
+impl Services {
+    pub fn new(clock: Clock, config: LiveConfig, dispatcher: Arc<Dispatcher<Arc<BackendClient>>>) -> Self {
+        Self {
+            clock,
+            config: ArcSwap::from_pointee(config),
+            token_counter: Arc::new(TokenCounter::new(dispatcher.clone())),
+            dispatcher,
+            stats: GatewayStats::default(),
+            is_shutting_down: AtomicBool::new(false),
+            retry_budget: RetryBudget::default(),
+            body_memory: BodyMemory::default(),
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! Makes a call of each request on a proxied route, and passes the others to the control plane's app.
+
+use std::convert::Infallible;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::header::CONNECTION;
+use http::{HeaderValue, Request, Response};
+use http_body_util::{Either, Full};
+use hyper::body::{Body, Incoming};
+use hyper_util::rt::TokioIo;
+use tokio::net::TcpStream;
+
+use crate::api::routes::Endpoint;
+use crate::error::Error;
+use crate::proxy::{Call, Services};
+
+/// The app's own body, or the error that says why there is none.
+type ControlPlaneBody = Either<Incoming, Full<Bytes>>;
+
+#[derive(Clone)]
+pub(super) struct Router {
+    pub services: Arc<Services>,
+    /// The private port of the FastAPI app.
+    pub control_plane: SocketAddr,
+}
+
+impl Router {
+    pub async fn answer(
+        &self,
+        request: Request<Incoming>,
+    ) -> Result<Response<Either<Box<Call>, ControlPlaneBody>>, Infallible> {
+        let mut may_have_unread_body = !request.body().is_end_stream();
+        let mut reply = if self.is_proxied(&request) {
+            let reply = Call::answer(self.services.clone(), request).await;
+            may_have_unread_body &= !reply.body().has_read_body();
+            reply.map(Either::Left)
+        } else {
+            // Boxed, so that its state does not enlarge every proxied request's future.
+            let reply = match Box::pin(ask_control_plane(self.control_plane, request)).await {
+                Ok(reply) => reply.map(Either::Left),
+                Err(cause) => {
+                    let error = Error::control_plane_failed(&cause.to_string());
+                    error.into_response().map(Full::new).map(Either::Right)
+                }
+            };
+            reply.map(Either::Right)
+        };
+        // hyper closes a connection on which a request's body is left over. The header warns the client
+        // not to send another request on it.
+        if may_have_unread_body {
+            reply.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+        }
+        Ok(reply)
+    }
+
+    fn is_proxied(&self, request: &Request<Incoming>) -> bool {
+        let config = self.services.config.load();
+        Endpoint::of(request.method(), request.uri().path(), &config.settings.routes).is_some()
+    }
+}
+
+async fn ask_control_plane(
+    address: SocketAddr,
+    request: Request<Incoming>,
+) -> io::Result<Response<Incoming>> {
+    let socket = TcpStream::connect(address).await?;
+    socket.set_nodelay(true)?;
+    let handshake = hyper::client::conn::http1::handshake(TokioIo::new(socket));
+    let (mut sender, connection) = handshake.await.map_err(io::Error::other)?;
+    tokio::spawn(connection);
+    sender.send_request(request).await.map_err(io::Error::other)
+}

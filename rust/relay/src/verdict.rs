@@ -1,0 +1,352 @@
+//! The one place that says what an outcome means: whose fault it is, whether to retry, and which label it gets.
+//!
+//! An attempt reports each [`Outcome`] to [`judge`], and does what the [`Verdict`] says. The test at the end
+//! of this file has the rules as a table.
+
+use std::io::ErrorKind;
+
+use kvgate_core::Fault;
+use strum::{IntoStaticStr, VariantArray};
+
+/// Something that happened to an attempt. A reply has two outcomes: `Replied` when it begins, and one of
+/// the later variants when it ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Outcome {
+    /// No connection could be opened. `after_sending` says that the request had first gone out on a reused
+    /// connection, which broke.
+    ConnectFailed {
+        error: ErrorKind,
+        after_sending: bool,
+    },
+    /// The reply has begun. `status` differs from `http_status` when a stream's first event is an error with
+    /// a status of its own, which is how SGLang reports a full queue.
+    Replied {
+        status: u16,
+        http_status: u16,
+    },
+    /// The connection broke before the reply's end.
+    Broken,
+    /// The deadline passed, and the engine has generated nothing for any client in that time.
+    EngineStalled,
+    /// The deadline passed while the engine was generating for other clients.
+    TimedOut,
+    /// As `TimedOut`, but the stream's last event had come, and only the end of the HTTP body was missing.
+    TimedOutAfterLastEvent,
+    /// The reply ended, and one of its events was an error.
+    ErrorEvent,
+    Completed,
+    ClientLeft,
+}
+
+/// What an attempt was for, as far as that changes the meaning of its outcome.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Purpose {
+    Inference {
+        /// The backend has listed its models and every engine has this route, so a 404 is its fault.
+        must_have_route: bool,
+        previous_response: PreviousResponse,
+    },
+    /// A request that any backend of the model can answer, such as a token count.
+    Lookup,
+    /// A request about a stored response, which only the backend that stores it can answer.
+    StoredResponse,
+}
+
+/// The stored response that a request continues, by `previous_response_id`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum PreviousResponse {
+    None,
+    /// The gateway knows which backend stores it. No other could serve the request.
+    Located,
+    /// The gateway does not know it, perhaps because it is older than the gateway. Any backend may have it.
+    Unlocated,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Verdict {
+    pub settlement: Settlement,
+    /// `None` while the reply is still to be read.
+    pub label: Option<AttemptLabel>,
+    /// It applies only until the client has had a byte.
+    pub next: Next,
+}
+
+/// What the scheduler is told, which settles the attempt's reservation and bears on the backend's health.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Settlement {
+    /// Nothing yet: the engine is working on the request.
+    Running,
+    /// The engine served it, so the scheduler learns from its usage and timing.
+    Finished,
+    /// The gateway hung up. The charge stays until the engine will have noticed.
+    Abandoned,
+    /// The engine is not working on it, and is not blamed.
+    Unserved,
+    /// As `Unserved`, and the backend is out of service until a probe passes.
+    Unreachable,
+    /// As `Unreachable`, and the engine's process has gone, with its prefix cache.
+    ProcessGone,
+    /// The backend is at fault.
+    Failed(Fault),
+}
+
+/// What the call does after an attempt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Next {
+    /// The backend serves the request. That shows the request to be sound, so a backend that answered it
+    /// earlier with an error of its own is now blamed.
+    Serve,
+    /// The client gets this failure.
+    PassOn,
+    /// As `PassOn`, unless the engine is saying that prompt and output limit exceed its context.
+    CheckOverflow,
+    /// Try another backend, if the attempt limit and the retry budget allow.
+    Retry(RetryCause),
+    /// Another backend may have the answer. Asking it counts against neither limit.
+    AskAnother,
+}
+
+/// Why a request is retried, which decides how often it may be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum RetryCause {
+    /// The backend never had the request.
+    Unreached,
+    /// The engine said that it is full.
+    Busy,
+    /// The engine answered with an error of its own, which this request may have caused.
+    EngineError,
+    /// The connection broke after the request was sent, so this request may have crashed the engine.
+    Broken,
+}
+
+/// The `outcome` label of `kvgate_requests_total`, which counts attempts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "snake_case")]
+pub(crate) enum AttemptLabel {
+    Completed,
+    ClientError,
+    Failed,
+    Cancelled,
+}
+
+/// The `result` of a whole call, in the access log and in `kvgate_tenant_requests_total`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "snake_case")]
+pub(crate) enum CallLabel {
+    Completed,
+    Refused,
+    Failed,
+    Cancelled,
+}
+
+pub(crate) fn judge(outcome: Outcome, purpose: Purpose) -> Verdict {
+    let (settlement, label) = account_for(outcome);
+    Verdict { settlement, label, next: next_after(outcome, purpose) }
+}
+
+/// `sent_status` is the HTTP status that the client got, if it stayed for one.
+pub(crate) fn label_call(sent_status: Option<u16>, last_attempt: Option<Outcome>) -> CallLabel {
+    let attempt_label = last_attempt.and_then(|outcome| account_for(outcome).1);
+    match (sent_status, attempt_label) {
+        (None, _) => CallLabel::Cancelled,
+        (Some(400..500), _) => CallLabel::Refused,
+        (Some(500..), _) | (_, Some(AttemptLabel::Failed | AttemptLabel::ClientError)) => CallLabel::Failed,
+        (_, Some(AttemptLabel::Completed)) => CallLabel::Completed,
+        (_, Some(AttemptLabel::Cancelled) | None) => CallLabel::Cancelled,
+    }
+}
+
+fn account_for(outcome: Outcome) -> (Settlement, Option<AttemptLabel>) {
+    use AttemptLabel::{Cancelled, ClientError, Completed, Failed};
+    let (settlement, label) = match outcome {
+        Outcome::ConnectFailed { error, .. } => match error {
+            ErrorKind::ConnectionRefused => (Settlement::ProcessGone, Failed),
+            ErrorKind::HostUnreachable | ErrorKind::NetworkUnreachable | ErrorKind::TimedOut => {
+                (Settlement::Unreachable, Failed)
+            }
+            // The trouble may be this machine's, such as a lack of descriptors or ports.
+            _ => (Settlement::Unserved, Failed),
+        },
+        Outcome::Replied { status, .. } => match status {
+            ..300 => return (Settlement::Running, None),
+            429 | 503 => (Settlement::Failed(Fault::Busy), Failed),
+            // With 501 an engine says that it lacks the route.
+            300..500 | 501 => (Settlement::Unserved, ClientError),
+            // Whether the request or the backend is at fault shows only when another backend has tried.
+            500.. => (Settlement::Unserved, Failed),
+        },
+        Outcome::Broken => (Settlement::Failed(Fault::Broken), Failed),
+        Outcome::EngineStalled => (Settlement::Failed(Fault::Stalled), Failed),
+        Outcome::TimedOut => (Settlement::Abandoned, Failed),
+        Outcome::TimedOutAfterLastEvent => (Settlement::Finished, Failed),
+        Outcome::ErrorEvent => (Settlement::Failed(Fault::Error), Failed),
+        Outcome::Completed => (Settlement::Finished, Completed),
+        Outcome::ClientLeft => (Settlement::Abandoned, Cancelled),
+    };
+    (settlement, Some(label))
+}
+
+fn next_after(outcome: Outcome, purpose: Purpose) -> Next {
+    use Outcome::{Broken, ConnectFailed, EngineStalled, Replied, TimedOut, TimedOutAfterLastEvent};
+    match (purpose, outcome) {
+        (_, Outcome::ErrorEvent | Outcome::Completed | Outcome::ClientLeft) => Next::PassOn,
+        (Purpose::Inference { must_have_route, previous_response }, _) => {
+            match next_for_inference(outcome, must_have_route, previous_response) {
+                Next::Retry(_) if previous_response == PreviousResponse::Located => Next::PassOn,
+                next => next,
+            }
+        }
+        (Purpose::Lookup, Replied { status: 429 | 500.., .. })
+        | (Purpose::StoredResponse, Replied { status: 404, .. })
+        | (_, ConnectFailed { .. } | Broken | EngineStalled | TimedOut | TimedOutAfterLastEvent) => {
+            Next::AskAnother
+        }
+        (_, Replied { http_status, .. }) => serve_or_pass_on(http_status),
+    }
+}
+
+fn next_for_inference(outcome: Outcome, must_have_route: bool, previous: PreviousResponse) -> Next {
+    match outcome {
+        Outcome::ConnectFailed { after_sending: false, .. } => Next::Retry(RetryCause::Unreached),
+        Outcome::ConnectFailed { after_sending: true, .. } | Outcome::Broken => {
+            Next::Retry(RetryCause::Broken)
+        }
+        Outcome::Replied { status, http_status } => match status {
+            429 | 503 => Next::Retry(RetryCause::Busy),
+            // vLLM answers 500 once its engine core has died.
+            500 | 502 => Next::Retry(RetryCause::EngineError),
+            404 if must_have_route => Next::Retry(RetryCause::EngineError),
+            404 if previous == PreviousResponse::Unlocated => Next::AskAnother,
+            400 => Next::CheckOverflow,
+            _ => serve_or_pass_on(http_status),
+        },
+        _ => Next::PassOn,
+    }
+}
+
+fn serve_or_pass_on(http_status: u16) -> Next {
+    if (200..300).contains(&http_status) { Next::Serve } else { Next::PassOn }
+}
+
+#[cfg(test)]
+mod tests {
+    use AttemptLabel as Label;
+    use Next::{AskAnother, CheckOverflow, PassOn, Retry, Serve};
+    use RetryCause::{Busy, EngineError, Unreached};
+    use Settlement::{Abandoned, Failed, Finished, ProcessGone, Running, Unreachable, Unserved};
+
+    use super::*;
+
+    const INFERENCE: Purpose = inference(false, PreviousResponse::None);
+    const CHAT_FOR_LISTED_MODEL: Purpose = inference(true, PreviousResponse::None);
+    const CONTINUES_LOCATED: Purpose = inference(false, PreviousResponse::Located);
+    const CONTINUES_UNLOCATED: Purpose = inference(false, PreviousResponse::Unlocated);
+
+    const fn inference(must_have_route: bool, previous_response: PreviousResponse) -> Purpose {
+        Purpose::Inference { must_have_route, previous_response }
+    }
+
+    fn status(status: u16) -> Outcome {
+        Outcome::Replied { status, http_status: status }
+    }
+
+    fn inside_a_200(status: u16) -> Outcome {
+        Outcome::Replied { status, http_status: 200 }
+    }
+
+    fn no_connection(error: ErrorKind, after_sending: bool) -> Outcome {
+        Outcome::ConnectFailed { error, after_sending }
+    }
+
+    /// A row whose columns do not tell the same story has a comment that starts with "Uneven".
+    #[test]
+    fn each_outcome_has_one_verdict() {
+        use ErrorKind::{AddrNotAvailable, ConnectionRefused, TimedOut};
+        use Purpose::{Lookup, StoredResponse};
+        let (failed, client_error) = (Some(Label::Failed), Some(Label::ClientError));
+        let retry_broken = Retry(RetryCause::Broken);
+        #[rustfmt::skip]
+        let table = [
+            (INFERENCE, no_connection(ConnectionRefused, false), ProcessGone, failed, Retry(Unreached)),
+            (INFERENCE, no_connection(ConnectionRefused, true),  ProcessGone, failed, retry_broken),
+            (INFERENCE, no_connection(TimedOut, false),          Unreachable, failed, Retry(Unreached)),
+            (INFERENCE, no_connection(AddrNotAvailable, false),  Unserved,    failed, Retry(Unreached)),
+
+            (INFERENCE, status(200),       Running,             None,         Serve),
+            (INFERENCE, status(307),       Unserved,            client_error, PassOn),
+            (INFERENCE, status(400),       Unserved,            client_error, CheckOverflow),
+            (INFERENCE, status(404),       Unserved,            client_error, PassOn),
+            (INFERENCE, status(501),       Unserved,            client_error, PassOn),
+            (INFERENCE, status(429),       Failed(Fault::Busy), failed,       Retry(Busy)),
+            (INFERENCE, status(503),       Failed(Fault::Busy), failed,       Retry(Busy)),
+            (INFERENCE, inside_a_200(503), Failed(Fault::Busy), failed,       Retry(Busy)),
+            (INFERENCE, status(500),       Unserved,            failed,       Retry(EngineError)),
+            (INFERENCE, status(502),       Unserved,            failed,       Retry(EngineError)),
+            // Uneven: labelled the client's error, though the key that was refused may be the gateway's.
+            (INFERENCE, status(401),       Unserved,            client_error, PassOn),
+            // Uneven: labelled a failure, but never retried, and so never blamed.
+            (INFERENCE, status(504),       Unserved,            failed,       PassOn),
+            // Uneven: labelled a failure, but taken as proof that the request can be served.
+            (INFERENCE, inside_a_200(504), Unserved,            failed,       Serve),
+
+            // Uneven: retried as the engine's error, but labelled the client's.
+            (CHAT_FOR_LISTED_MODEL, status(404),     Unserved,              client_error, Retry(EngineError)),
+            (CONTINUES_UNLOCATED,   status(404),     Unserved,              client_error, AskAnother),
+            (CONTINUES_UNLOCATED,   status(503),     Failed(Fault::Busy),   failed,       Retry(Busy)),
+            (CONTINUES_LOCATED,     status(503),     Failed(Fault::Busy),   failed,       PassOn),
+            (CONTINUES_LOCATED,     Outcome::Broken, Failed(Fault::Broken), failed,       PassOn),
+
+            (INFERENCE, Outcome::Broken,        Failed(Fault::Broken),  failed,                 retry_broken),
+            (INFERENCE, Outcome::EngineStalled, Failed(Fault::Stalled), failed,                 PassOn),
+            (INFERENCE, Outcome::TimedOut,      Abandoned,              failed,                 PassOn),
+            (INFERENCE, Outcome::ErrorEvent,    Failed(Fault::Error),   failed,                 PassOn),
+            (INFERENCE, Outcome::Completed,     Finished,               Some(Label::Completed), PassOn),
+            (INFERENCE, Outcome::ClientLeft,    Abandoned,              Some(Label::Cancelled), PassOn),
+            // Uneven: the scheduler takes it as served, but it is labelled a failure.
+            (INFERENCE, Outcome::TimedOutAfterLastEvent, Finished, failed, PassOn),
+
+            // These hold no reservation, so of their settlements only an unreachable backend has any effect.
+            (Lookup, no_connection(ConnectionRefused, false), ProcessGone, failed, AskAnother),
+            (Lookup, status(200),       Running,             None,         Serve),
+            (Lookup, status(404),       Unserved,            client_error, PassOn),
+            (Lookup, status(429),       Failed(Fault::Busy), failed,       AskAnother),
+            // Uneven: a lookup goes on after these three, and inference does not.
+            (Lookup, status(501),       Unserved,            client_error, AskAnother),
+            (Lookup, status(504),       Unserved,            failed,       AskAnother),
+            (Lookup, Outcome::TimedOut, Abandoned,           failed,       AskAnother),
+            (StoredResponse, status(404),     Unserved,              client_error, AskAnother),
+            (StoredResponse, Outcome::Broken, Failed(Fault::Broken), failed,       AskAnother),
+            // Uneven: the search goes on past a backend that is down, but ends at one that is busy.
+            (StoredResponse, status(503),     Failed(Fault::Busy),   failed,       PassOn),
+        ];
+        for (purpose, outcome, settlement, label, next) in table {
+            assert_eq!(
+                judge(outcome, purpose),
+                Verdict { settlement, label, next },
+                "{outcome:?}, {purpose:?}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_call_is_labelled_by_the_status_that_its_client_got_and_then_by_its_last_attempt() {
+        let table = [
+            (Some(200), Some(Outcome::Completed), CallLabel::Completed),
+            (Some(200), Some(Outcome::Broken), CallLabel::Failed),
+            (Some(200), Some(Outcome::ClientLeft), CallLabel::Cancelled),
+            (None, Some(status(500)), CallLabel::Cancelled),
+            (Some(401), None, CallLabel::Refused),
+            (Some(503), None, CallLabel::Failed),
+            (Some(400), Some(status(400)), CallLabel::Refused),
+            // Uneven: the attempt is labelled `failed`.
+            (Some(429), Some(status(429)), CallLabel::Refused),
+            // Uneven: in these three the attempt is labelled `client_error`.
+            (Some(200), Some(inside_a_200(400)), CallLabel::Failed),
+            (Some(307), Some(status(307)), CallLabel::Failed),
+            (Some(501), Some(status(501)), CallLabel::Failed),
+        ];
+        for (sent_status, last_attempt, expected) in table {
+            assert_eq!(label_call(sent_status, last_attempt), expected, "{sent_status:?}, {last_attempt:?}");
+        }
+    }
+}
