@@ -50,6 +50,9 @@ mod gateway;
 // The two ways in: a listening port, and a bridge from an ASGI server.
 mod server;
 
+#[cfg(test)]
+mod tests;
+
 pub use api::headers::{HeaderRow, header_table};
 pub use api::routes::{ProxiedRoute, proxied_routes};
 /// For the fuzz targets in `rust/fuzz`.

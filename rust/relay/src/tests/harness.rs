@@ -1,0 +1,158 @@
+//! A gateway on the test's own runtime, and a client for it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{Request, Response};
+use http_body_util::{BodyExt, Full};
+use kvgate_core::{BackendSpec, Config, Policy};
+use serde_json::{Value, json};
+use tokio::runtime::Handle;
+use tokio::time::Instant;
+
+use super::engine::{Engines, Script};
+use crate::proxy::Call;
+use crate::{BackendConfig, Gateway, GatewayConfig};
+
+pub const CONNECT_SECONDS: u64 = 5;
+pub const QUEUE_SECONDS: u64 = 30;
+pub const CLIENT_SECONDS: u64 = 90;
+pub const STALL_SECONDS: u64 = 120;
+pub const FIRST_BYTE_SECONDS: u64 = 300;
+pub const MAX_BODY_BYTES: usize = 10_000;
+
+pub struct Harness {
+    pub gateway: Arc<Gateway>,
+    pub engines: Arc<Engines>,
+}
+
+/// A reply as its client saw it.
+pub struct Reply {
+    pub status: u16,
+    pub body: String,
+    pub was_cut: bool,
+    /// Whole seconds from the request to the reply's end.
+    pub seconds: u64,
+}
+
+impl Reply {
+    pub fn error_code(&self) -> String {
+        let body: Value = serde_json::from_str(&self.body).unwrap();
+        body["error"]["code"].as_str().unwrap().to_owned()
+    }
+}
+
+impl Harness {
+    /// Backends named `b0`, `b1` and so on, which have no limits and take requests in turn.
+    pub fn new(
+        backends: usize,
+        choose_script: impl Fn(&str, usize) -> Script + Send + Sync + 'static,
+    ) -> Self {
+        let engines = Arc::new(Engines::new(choose_script));
+        let gateway = Gateway::on_runtime(settings(), Handle::current(), engines.clone()).unwrap();
+        gateway.set_backends((0..backends).map(|number| backend(number, None)).collect()).unwrap();
+        Self { gateway, engines }
+    }
+
+    /// One backend that runs one request at a time.
+    pub fn with_one_slot(script: fn() -> Script) -> Self {
+        let harness = Self::new(0, move |_, _| script());
+        harness.gateway.set_backends(vec![backend(0, Some(1))]).unwrap();
+        harness
+    }
+
+    /// Sends a completion with these fields, and returns once the reply has begun.
+    pub async fn begin_with(&self, fields: Value) -> Response<Box<Call>> {
+        let body = Full::new(completion_body(fields));
+        Call::answer(self.gateway.services.clone(), Request::post("/v1/completions").body(body).unwrap())
+            .await
+    }
+
+    pub async fn begin(&self) -> Response<Box<Call>> {
+        self.begin_with(json!({})).await
+    }
+
+    /// Sends a completion with these fields, and reads the reply to its end.
+    pub async fn complete_with(&self, fields: Value) -> Reply {
+        let started = Instant::now();
+        let (head, mut call) = self.begin_with(fields).await.into_parts();
+        let (mut body, mut was_cut) = (String::new(), false);
+        while let Some(frame) = call.frame().await {
+            match frame {
+                Ok(frame) => body += str::from_utf8(frame.data_ref().unwrap()).unwrap(),
+                Err(_) => was_cut = true,
+            }
+        }
+        Reply { status: head.status.as_u16(), body, was_cut, seconds: started.elapsed().as_secs() }
+    }
+
+    pub async fn complete(&self) -> Reply {
+        self.complete_with(json!({})).await
+    }
+
+    /// The snapshot, as the control plane reads it.
+    pub fn state(&self) -> Value {
+        serde_json::to_value(self.gateway.snapshot()).unwrap()
+    }
+
+    /// One backend's part of the snapshot.
+    pub fn backend(&self, name: &str) -> Value {
+        let state = self.state();
+        state["backends"].as_array().unwrap().iter().find(|backend| backend["name"] == name).unwrap().clone()
+    }
+
+    /// The attempts with this label, over all backends.
+    pub fn attempts(&self, label: &str) -> u64 {
+        let state = self.state();
+        state["attempts"].as_object().unwrap().values().map(|counts| counts[label].as_u64().unwrap()).sum()
+    }
+}
+
+pub async fn sleep_seconds(seconds: u64) {
+    tokio::time::sleep(Duration::from_secs(seconds)).await;
+}
+
+/// A short, streamed completion, unless `fields` say otherwise.
+pub fn completion_body(mut fields: Value) -> Bytes {
+    for (name, default) in [("model", json!("m")), ("prompt", json!("Hello")), ("stream", json!(true))] {
+        fields.as_object_mut().unwrap().entry(name).or_insert(default);
+    }
+    fields.to_string().into()
+}
+
+fn settings() -> GatewayConfig {
+    GatewayConfig {
+        scheduler: Config {
+            policy: Policy::RoundRobin,
+            queue_timeout: QUEUE_SECONDS as f64,
+            queue_bytes: MAX_BODY_BYTES,
+            ..Config::default()
+        },
+        max_body_size: MAX_BODY_BYTES,
+        max_connections: 100,
+        connect_timeout: CONNECT_SECONDS as f64,
+        first_byte_timeout: FIRST_BYTE_SECONDS as f64,
+        stall_timeout: STALL_SECONDS as f64,
+        client_timeout: CLIENT_SECONDS as f64,
+        tenants: Vec::new(),
+        isolate_tenants: false,
+        fit_max_tokens: false,
+        routes: Vec::new(),
+        access_log: false,
+        tls: None,
+    }
+}
+
+fn backend(number: usize, max_sequences: Option<u32>) -> BackendConfig {
+    let name = format!("b{number}");
+    BackendConfig {
+        url: format!("http://{name}"),
+        server_name: None,
+        rank: None,
+        tokenizes: false,
+        api_key: None,
+        roots: None,
+        spec: BackendSpec { name, models: vec!["m".into()], max_sequences, ..BackendSpec::default() },
+    }
+}

@@ -1,0 +1,8 @@
+//! Tests of whole calls. They run on tokio's paused clock, against scripted engines in memory, so an hour's
+//! wait takes no time and every duration is exact.
+
+mod deadlines;
+mod engine;
+mod harness;
+mod lifetime;
+mod retries;
