@@ -102,8 +102,12 @@ mod tests {
                 sleep(Duration::from_secs(80)).await;
                 client.read_exact(&mut [0; 8]).await.unwrap();
             }
+            sleep(Duration::from_secs(3600)).await;
         };
-        let (written, ()) = tokio::join!(server.write_all(&[0; 100]), read_three_times);
+        let written = tokio::select! {
+            written = server.write_all(&[0; 100]) => written,
+            () = read_three_times => panic!("the write never timed out"),
+        };
         assert_eq!(written.unwrap_err().kind(), ErrorKind::TimedOut);
         assert_eq!(started.elapsed().as_secs(), 3 * 80 + 90);
     }
