@@ -1,4 +1,5 @@
-//! The request reader, compared with serde_json. An input's first byte chooses the route, and the rest is the body.
+//! The request reader, compared with serde_json. An input's first byte chooses the route, and the rest is the
+//! body.
 #![no_main]
 
 use kvgate_core::{MAX_DEPTH, ReadError, Request, Route, read_request};

@@ -5,7 +5,8 @@
 use kvgate_core::Usage;
 use kvgate_relay::{ReplyWatcher, opening_error_status, response_id};
 
-/// The watcher may keep 8 KiB of an unfinished `usage`, and 2 KiB of a line in a buffer that grows by doubling.
+/// The watcher may keep 8 KiB of an unfinished `usage`, and 2 KiB of a line in a buffer that grows by
+/// doubling.
 const MAX_BUFFERED_BYTES: usize = 12 * 1024;
 /// The input's padding byte counts in steps of this size, which takes it beyond both of those limits.
 const PADDING_STEP_BYTES: usize = 40;

@@ -69,7 +69,8 @@ impl Keyring {
         self.tenants_by_key.values().map(Arc::as_ref)
     }
 
-    /// If the gateway has keys, checks the request's and takes it out of `headers`, so that no engine sees it.
+    /// If the gateway has keys, checks the request's and takes it out of `headers`, so that no engine sees
+    /// it.
     pub fn authenticate(&self, headers: &mut HeaderMap) -> Result<Option<Arc<Tenant>>, Error> {
         if self.tenants_by_key.is_empty() {
             return Ok(None);

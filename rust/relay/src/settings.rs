@@ -10,7 +10,8 @@ use tokio_rustls::TlsAcceptor;
 use crate::auth::{Keyring, TenantConfig};
 use crate::net::tls;
 
-/// The settings as the control plane passes them, with their defaults already applied. Timeouts are in seconds.
+/// The settings as the control plane passes them, with their defaults already applied. Timeouts are in
+/// seconds.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct GatewayConfig {
@@ -29,7 +30,8 @@ pub struct GatewayConfig {
     pub tenants: Vec<TenantConfig>,
     /// Gives each tenant's requests a cache salt of their own.
     pub isolate_tenants: bool,
-    /// Lowers an output limit that the engine refuses as too large for its context, and sends the request again.
+    /// Lowers an output limit that the engine refuses as too large for its context, and sends the request
+    /// again.
     pub fit_max_tokens: bool,
     /// Further paths to proxy.
     pub routes: Vec<String>,

@@ -1,4 +1,5 @@
-//! The one place that says what an outcome means: whose fault it is, whether to retry, and which label it gets.
+//! The one place that says what an outcome means: whose fault it is, whether to retry, and which label it
+//! gets.
 //!
 //! An attempt reports each [`Outcome`] to [`judge`], and does what the [`Verdict`] says. The test at the end
 //! of this file has the rules as a table.

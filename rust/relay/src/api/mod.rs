@@ -1,7 +1,8 @@
 //! What the gateway knows of the engines' HTTP APIs.
 //!
-//! Each API has a module with its events, errors, usage fields and editable fields: [`openai`], [`responses`],
-//! [`messages`] and [`generate`]. [`registry`] lists them, and the other modules work for any of them.
+//! Each API has a module with its events, errors, usage fields and editable fields: [`openai`],
+//! [`responses`], [`messages`] and [`generate`]. [`registry`] lists them, and the other modules work for any
+//! of them.
 
 pub(crate) mod edit;
 mod generate;

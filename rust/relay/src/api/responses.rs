@@ -29,7 +29,8 @@ pub(super) const VOCABULARY: Vocabulary = Vocabulary {
     output_limit_fields: &["max_output_tokens"],
 };
 
-/// The response's id, from the start of a reply: the first id with the usual prefix, or else the first of all.
+/// The response's id, from the start of a reply: the first id with the usual prefix, or else the first of
+/// all.
 pub fn response_id(reply_start: &[u8]) -> Option<String> {
     let mut ids = memchr::memmem::find_iter(reply_start, ID_KEY).filter_map(|at| {
         let value = reply_start[at + ID_KEY.len()..].trim_ascii_start().strip_prefix(b":")?;

@@ -134,7 +134,8 @@ impl Attempt {
         while self.reply.is_reading() && !self.has_read_opening() {
             poll_fn(|cx| self.poll_read(cx, services)).await;
         }
-        // After an event the reply is passed on even if it was cut, since that event may be the engine's error.
+        // After an event the reply is passed on even if it was cut, since that event may be the engine's
+        // error.
         match self.reply.end() {
             Some(Err(Cut::Silent(expiry))) => self.fail_to_open(NoReply::Silent(*expiry), number, services),
             Some(Err(cut)) if self.reply.watcher().events() == 0 => {

@@ -151,7 +151,8 @@ impl Forwarder<'_> {
         is_paid
     }
 
-    /// Lowers the request's output limit to what fits. If it may not, returns the error that names that limit.
+    /// Lowers the request's output limit to what fits. If it may not, returns the error that names that
+    /// limit.
     fn fit_output_limit(
         &self,
         overflow: &Overflow,

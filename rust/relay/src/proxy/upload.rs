@@ -76,7 +76,8 @@ pub(super) async fn read(
         if whole.is_empty() {
             whole.reserve(announced_bytes.unwrap_or(0).min(MAX_PREALLOCATED_BYTES));
         }
-        // Even a body in one chunk is copied, since the chunk would keep the connection's whole read buffer alive.
+        // Even a body in one chunk is copied, since the chunk would keep the connection's whole read buffer
+        // alive.
         whole.extend_from_slice(&chunk);
         if announced_bytes == Some(whole.len()) {
             break;

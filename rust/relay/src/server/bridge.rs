@@ -1,8 +1,8 @@
 //! Lets an event loop in another thread, such as an ASGI server's, hand requests to the relay.
 //!
-//! The relay's thread never calls into that loop, and so never waits for the GIL. It fills each call's outbox,
-//! lists the calls that have something new, and makes one descriptor readable. The loop then empties their
-//! outboxes in a batch.
+//! The relay's thread never calls into that loop, and so never waits for the GIL. It fills each call's
+//! outbox, lists the calls that have something new, and makes one descriptor readable. The loop then empties
+//! their outboxes in a batch.
 
 use std::convert::Infallible;
 use std::future::poll_fn;
@@ -24,7 +24,8 @@ use crate::gateway::Gateway;
 use crate::net::ReaderTimeout;
 use crate::proxy::Call;
 
-/// While an outbox holds this much, its reply is not read from the backend, so a slow client slows only itself.
+/// While an outbox holds this much, its reply is not read from the backend, so a slow client slows only
+/// itself.
 const MAX_OUTBOX_BYTES: usize = 64 * 1024;
 /// One byte is written to the descriptor for each batch, so reading this many empties it.
 const SIGNAL_READ_BYTES: usize = 64;

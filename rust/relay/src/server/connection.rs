@@ -30,7 +30,8 @@ const OVER_LIMIT_TIMEOUT: Duration = Duration::from_secs(2);
 /// arriving resets it, and the client may then never see why it was refused.
 const LINGER_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// A connection that `is_over_limit` gets one request. When `closing` changes, it ends after its present reply.
+/// A connection that `is_over_limit` gets one request. When `closing` changes, it ends after its present
+/// reply.
 pub(super) async fn serve_connection(
     socket: TcpStream,
     router: Router,

@@ -17,7 +17,8 @@ use super::routing::Router;
 use crate::error::ErrorCode;
 use crate::gateway::Gateway;
 
-/// Accepting fails while the process is out of descriptors, and trying again at once would starve the streams.
+/// Accepting fails while the process is out of descriptors, and trying again at once would starve the
+/// streams.
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(20);
 /// This many connections beyond `--max-connections` each get one quick answer, so that health probes still
 /// work. Further ones are closed at once.

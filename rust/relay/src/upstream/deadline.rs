@@ -90,7 +90,8 @@ impl SilenceDeadline {
                     });
                 }
             }
-            // A remainder that rounds to no time at all would make the timer fire again without the clock moving.
+            // A remainder that rounds to no time at all would make the timer fire again without the clock
+            // moving.
             self.timer.as_mut().reset(self.clock.instant_at(now + seconds_left.max(MIN_TIMER_SECONDS)));
         }
     }

@@ -43,7 +43,8 @@ impl DriverWaker {
         Self { waker: shared.clone().into(), shared }
     }
 
-    /// If the connection needs a poll, returns the context to poll it with. If not, `task` is woken when it does.
+    /// If the connection needs a poll, returns the context to poll it with. If not, `task` is woken when it
+    /// does.
     pub fn take_wakeup(&self, task: &Waker) -> Option<Context<'_>> {
         match &mut *self.shared.0.lock() {
             state @ State::NeedsPoll => {
