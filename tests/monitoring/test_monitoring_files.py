@@ -30,10 +30,10 @@ SEEN_BY_ALL = re.compile(
 
 def exported():
     """Each metric's name as a query spells it, with its type and labels."""
-    nothing = FleetState(defaultdict(dict), [], {}, False)
+    empty = FleetState(snapshot=defaultdict(dict), backends=[], discovery_up={}, last_reload_failed=False)
     found = {}
     for metric in METRICS:
-        family = metric.collect(nothing)
+        family = metric.collect(empty)
         found[family.name + "_total" * (family.type == "counter")] = (family.type, list(metric.labels))
     return found
 
@@ -64,7 +64,7 @@ def test_the_alerts_pass_their_cases():
 def test_every_alert_has_a_case_that_fires_and_one_that_does_not():
     outcomes = defaultdict(set)
     for case in read_yaml(PROMETHEUS / "alerts_test.yml")["tests"]:
-        # The last look alone, since being quiet before the alert is due says nothing of its condition.
+        # Only the last evaluation counts: an alert is quiet before it is due, whatever its condition.
         last = case["alert_rule_test"][-1]
         outcomes[last["alertname"]].add(bool(last["exp_alerts"]))
     assert outcomes == {name: {True, False} for name in ALERTS}
@@ -92,7 +92,7 @@ def test_the_manual_lists_every_reason_for_a_refusal():
     assert sorted(listed) == sorted(refusal_reasons())
 
 
-def test_the_manual_and_the_example_scale_alike():
+def test_the_manual_and_the_autoscaling_example_use_the_same_query():
     (trigger,) = read_yaml(ROOT / "deploy/helm/kvgate/examples/autoscale.yaml")["spec"]["triggers"]
     example = "ceil({query} / {threshold})".format_map(trigger["metadata"])
     manual = re.search(r"```promql\n(.*)\n```", MANUAL)[1]

@@ -27,13 +27,15 @@ from tests.monitoring.deployed import (
 )
 
 KEY = "a-key-for-tests"
-#: Of each gateway under load. Enough for rates, and for the engines to have been polled several times.
-SCRAPES = 10
-MOST_BURSTS = 200
+#: Of each gateway under load: enough to compute rates, and for several polls of the replicas.
+MIN_SCRAPES = 10
+MAX_BURSTS = 200
 
 
 @dataclass
 class Scraped:
+    """A Prometheus that has scraped the gateways under load, from `start` to `end`."""
+
     api: httpx.Client
     gateways: list[str]
     replicas: set[str]
@@ -64,7 +66,7 @@ def kvgate(*arguments):
 
 
 def prometheus(folder, gateways):
-    """With the config that is shipped, but for its targets and its pace."""
+    """Runs Prometheus with the shipped config, changed only in what it scrapes and how often."""
     config = read_yaml(PROMETHEUS / "prometheus.yml")
     config["global"] = {"scrape_interval": "500ms", "evaluation_interval": "1s"}
     config["scrape_configs"][0]["static_configs"] = [{"targets": [address(url) for url in gateways]}]
@@ -80,7 +82,7 @@ def address(url):
 
 
 async def burst(url, number):
-    """More than the replicas and the queue hold, about a few shared documents, and one bad request."""
+    """Sends more requests than fit in the replicas and the queue, on three shared documents, and a bad one."""
     async with connected(url) as client:
         client.headers = {"authorization": f"Bearer {KEY}"}
         asked = {"max_tokens": 40, "stream": True, "stream_options": {"include_usage": True}}
@@ -89,9 +91,9 @@ async def burst(url, number):
 
 
 async def load(gateways, api):
-    """Goes on until Prometheus has seen enough of it."""
-    query = f"count(count_over_time(kvgate_estimate_error_ratio[10m]) >= {SCRAPES}) == {len(gateways)}"
-    for number in range(MOST_BURSTS):
+    """Sends bursts until Prometheus has scraped each gateway `MIN_SCRAPES` times."""
+    query = f"count(count_over_time(kvgate_estimate_error_ratio[10m]) >= {MIN_SCRAPES}) == {len(gateways)}"
+    for number in range(MAX_BURSTS):
         await asyncio.gather(*(burst(url, number) for url in gateways))
         if api.get("query", params={"query": query}).json()["data"]["result"]:
             return
