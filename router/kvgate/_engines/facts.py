@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from kvgate._core_types.config import CostModel
+
 UNKNOWN_ENGINE = "unknown"
 #: Bounds the backends that one replica can add, whatever it reports.
 MAX_DATA_PARALLEL_RANKS = 1024
@@ -12,22 +14,12 @@ DEFAULT_BLOCK_TOKENS = 16
 
 @dataclass(frozen=True)
 class Cost:
-    """How many KV blocks a sequence of `length` tokens takes:
-
-        fixed + windowed * blocks(min(length, window)) + linear * blocks(length)
-
-    The defaults describe plain attention, where memory is proportional to tokens.
-    """
+    """How much KV memory a sequence takes. By default it is proportional to tokens, as in plain attention."""
 
     #: The name that `/admin/backends` and `kvgate status` show.
     kind: str = "linear"
-    #: Blocks that a sequence takes whatever its length, for the states of recurrent layers.
-    fixed: int = 0
-    #: Groups of sliding-window layers, and their window in tokens.
-    windowed: int = 0
-    window: int = 0
-    #: Groups of full-attention layers.
-    linear: int = 1
+    #: The terms that differ from plain attention's. The core's `CostModel` declares them, and their formula.
+    terms: CostModel = field(default_factory=CostModel)
     #: Whether the formula is only an upper bound on the true cost.
     is_bound: bool = False
     #: Converts the capacity that the engine states into this formula's unit: the KV cache's blocks times
@@ -56,7 +48,7 @@ class Facts:
     reserved_tokens: int = 0
     #: Tokens in a KV block, the unit in which the engine allocates.
     block: int = DEFAULT_BLOCK_TOKENS
-    cost: Cost = Cost()
+    cost: Cost = field(default_factory=Cost)
     #: The size of the prefix cache as a multiple of `kv_tokens`: 0 if prefix caching is off, and more than 1
     #: if the cache extends into host memory.
     cache_ratio: float = 1

@@ -29,14 +29,16 @@ def hybrid_cost(full_request_blocks: int, context: int, block_tokens: int, has_s
         # An excess too large for the states alone means that there are several full-attention groups.
         full_groups = 1 if extra_blocks <= _MAX_STATE_BLOCKS else full_request_blocks // plain_blocks
         state_blocks = full_request_blocks - full_groups * plain_blocks
-        return Cost("linear hybrid", fixed=state_blocks, linear=full_groups)
+        return Cost("linear hybrid", {"fixed": state_blocks, "linear": full_groups})
     if abs(extra_blocks) <= 1 + plain_blocks // _BLOCKS_PER_ROUNDING_ERROR:
         return None
     if extra_blocks < 0:
-        return Cost("sliding window", windowed=1, window=full_request_blocks * block_tokens, linear=0)
+        return Cost(
+            "sliding window", {"windowed": 1, "window": full_request_blocks * block_tokens, "linear": 0}
+        )
     # The extra blocks belong to sliding-window groups, whose number and window are unknown. The shortest
     # possible window makes a request reach the full extra cost soonest, so it gives an upper bound.
     min_window_blocks = math.ceil(min(context, _MIN_WINDOW_TOKENS) / block_tokens)
     sliding_groups = min(math.ceil(extra_blocks / min_window_blocks), _MAX_SLIDING_GROUPS)
     window = math.ceil(extra_blocks / sliding_groups) * block_tokens
-    return Cost("hybrid, upper bound", windowed=sliding_groups, window=window, is_bound=True)
+    return Cost("hybrid, upper bound", {"windowed": sliding_groups, "window": window}, is_bound=True)
