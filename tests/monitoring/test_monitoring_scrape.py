@@ -82,7 +82,7 @@ def address(url):
 
 
 async def burst(url, number):
-    """Sends more requests than fit in the replicas and the queue, on three shared documents, and a bad one."""
+    """Sends one bad request, and more on three shared documents than fit in the replicas and the queue."""
     async with connected(url) as client:
         client.headers = {"authorization": f"Bearer {KEY}"}
         asked = {"max_tokens": 40, "stream": True, "stream_options": {"include_usage": True}}
