@@ -25,7 +25,7 @@ ENUM_NAMES = {
     "policy": "prefix",
     "admission": "off",
     "priority": "low",
-    "classes": "low",
+    "priorities": "low",
     "without": "pacing",
     "engine": "vllm",
     "delta": "content",

@@ -46,9 +46,9 @@ def _spec(settings: ReplicaSettings, facts: Facts, model_cards: list[ModelCard])
     return {
         "models": _model_names(model_cards),
         "budget": budget,
-        "memory": _prefix_cache_tokens(capacity, facts.cache_ratio),
+        "prefix_cache_tokens": _prefix_cache_tokens(capacity, facts.cache_ratio),
         "cost": cost.terms | {"block": min(facts.block, COUNT_LIMIT)},
-        "cost_is_bound": cost.is_bound,
+        "cost_is_upper_bound": cost.is_bound,
         "shares_prefixes": facts.shares_prefixes,
         "context": facts.context,
         "max_prompt": facts.max_prompt,

@@ -20,7 +20,7 @@ def scheduler_config(settings: Settings) -> SchedulerConfig:
         "ttft_targets": {
             "default": settings.ttft_target,
             "models": settings.ttft_target_by_model,
-            "classes": dict(settings.ttft_target_by_priority.items()),
+            "priorities": dict(settings.ttft_target_by_priority.items()),
         },
     }
 

@@ -92,7 +92,7 @@ class Replica:
 
     def report_health(self) -> None:
         for name in self.backend_names.values():
-            self._gateway.set_healthy(name, self.problem is None and not self.draining)
+            self._gateway.set_reported_up(name, self.problem is None and not self.draining)
 
     async def poll_forever(self) -> None:
         while True:
@@ -124,7 +124,7 @@ class Replica:
             self._take_out_of_service(f"no answer: {explain(error)}")
             if is_connection_refused(error):
                 # Nothing listens on the port, so the process has gone, and its prefix cache with it.
-                self._report_restart()
+                self._note_process_gone()
         else:
             self._unanswered_polls = 0
             await self._put_in_service(client)
@@ -237,14 +237,14 @@ class Replica:
         earlier = self._process_started_at
         if earlier is not None and abs(started_at - earlier) > _START_TIME_TOLERANCE_SECONDS:
             log.info("%s has restarted", self.settings.url)
-            self._report_restart()
+            self._note_process_gone()
         self._process_started_at = started_at
 
-    def _report_restart(self) -> None:
+    def _note_process_gone(self) -> None:
         self._process_started_at = None
         self._needs_detection = True
         for name in self.backend_names.values():
-            self._gateway.report_restart(name)
+            self._gateway.note_process_gone(name)
 
     def _take_out_of_service(self, problem: str) -> None:
         if problem != self.problem:

@@ -6,8 +6,7 @@ from typing import TypedDict
 class TtftTargets(TypedDict, total=False):
     default: float | None
     models: dict[str, float]
-    #: By priority.
-    classes: dict[str, float]
+    priorities: dict[str, float]
 
 
 class SchedulerConfig(TypedDict, total=False):
@@ -60,9 +59,9 @@ class BackendSpec(TypedDict, total=False):
     name: str
     models: list[str]
     budget: int | None
-    memory: int | None
+    prefix_cache_tokens: int | None
     cost: CostModel
-    cost_is_bound: bool
+    cost_is_upper_bound: bool
     shares_prefixes: bool
     context: int | None
     max_prompt: int | None

@@ -66,10 +66,10 @@ fn by_backends(criterion: &mut Criterion) {
         let (mut scheduler, mut jobs) = (fleet(backends, None), jobs.iter().cycle());
         // Every backend has to hold something, or there would be nothing to match.
         for slot in 0..backends {
-            (0..backends).for_each(|other| scheduler.set_healthy(long_ago, id(other), other == slot));
+            (0..backends).for_each(|other| scheduler.set_reported_up(long_ago, id(other), other == slot));
             cycle(&mut scheduler, jobs.next().unwrap());
         }
-        (0..backends).for_each(|slot| scheduler.set_healthy(long_ago, id(slot), true));
+        (0..backends).for_each(|slot| scheduler.set_reported_up(long_ago, id(slot), true));
         group.bench_function(BenchmarkId::from_parameter(backends), |bencher| {
             bencher.iter(|| cycle(&mut scheduler, jobs.next().unwrap()));
         });

@@ -75,16 +75,16 @@ pub enum Priority {
 pub struct TtftTargets {
     pub default: Option<f64>,
     pub models: BTreeMap<String, f64>,
-    pub classes: BTreeMap<Priority, f64>,
+    pub priorities: BTreeMap<Priority, f64>,
 }
 
 impl TtftTargets {
     pub(crate) fn is_empty(&self) -> bool {
-        self.default.is_none() && self.models.is_empty() && self.classes.is_empty()
+        self.default.is_none() && self.models.is_empty() && self.priorities.is_empty()
     }
 
     pub(crate) fn get(&self, model: Option<&str>, priority: Priority) -> Option<f64> {
-        self.classes.get(&priority).or_else(|| self.models.get(model?)).copied().or(self.default)
+        self.priorities.get(&priority).or_else(|| self.models.get(model?)).copied().or(self.default)
     }
 }
 

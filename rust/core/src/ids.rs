@@ -160,15 +160,15 @@ impl PoolId {
 /// A backend's position in the fleet's table: quicker than a [`BackendId`], but reused once the backend has
 /// gone. A backend stays in the table for as long as it has flights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct BackendSlot(pub usize);
+pub(crate) struct BackendIndex(pub usize);
 
 /// A flight's position in its backend's table. It is reused once the flight has been released.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct FlightSlot(pub usize);
+pub(crate) struct FlightIndex(pub usize);
 
 /// Where a flight is found in the fleet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct FlightKey {
-    pub backend: BackendSlot,
-    pub flight: FlightSlot,
+    pub backend: BackendIndex,
+    pub flight: FlightIndex,
 }

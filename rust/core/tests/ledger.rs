@@ -69,7 +69,7 @@ proptest! {
                     abandoned => drop(abandoned),
                 },
                 Step::Leave { which } => drop(take_one(&mut rig.waiting, which)),
-                Step::Restart { slot } => rig.scheduler.note_restart(rig.now, backend_id(NAMES[slot])),
+                Step::Restart { slot } => rig.scheduler.note_process_gone(rig.now, backend_id(NAMES[slot])),
             }
             rig.wait(0.0625);
             prop_assert_eq!(rig.scheduler.queue_len(), rig.waiting.len());

@@ -65,7 +65,7 @@ fn a_cancelled_request_is_charged_until_its_engine_will_have_noticed() {
 fn a_late_release_cannot_touch_a_restarted_backend() {
     let mut rig = Rig::new(Config::default(), vec![spec("a", 10_000), spec("b", 1)]);
     let old: Vec<_> = (0..6).map(|name| rig.send(&prompt(name, 320), 16)).collect();
-    rig.scheduler.note_restart(rig.now, backend_id("a"));
+    rig.scheduler.note_process_gone(rig.now, backend_id("a"));
     rig.finish(old[0]);
     old[1..].iter().for_each(|id| rig.running.remove(id).unwrap().fail(Fault::Error));
     rig.wait(0.0);
@@ -112,8 +112,8 @@ fn a_prompt_that_cannot_meet_its_target_anywhere_is_judged_on_its_wait() {
 #[test]
 fn a_recovered_backend_is_eased_back_in() {
     let mut rig = one(spec("a", 100_000));
-    rig.scheduler.set_healthy(rig.now, backend_id("a"), false);
-    rig.scheduler.set_healthy(rig.now, backend_id("a"), true);
+    rig.scheduler.set_reported_up(rig.now, backend_id("a"), false);
+    rig.scheduler.set_reported_up(rig.now, backend_id("a"), true);
     (0..100).for_each(|name| _ = rig.send(&prompt(name, 32), 4));
     let running = [0.0, 2.0, 4.0].map(|seconds| {
         rig.wait(seconds);
@@ -137,7 +137,7 @@ fn a_hybrid_is_charged_for_its_window() {
 #[test]
 fn an_upper_bound_on_cost_relaxes_to_what_the_engine_reports() {
     let cost = CostModel { windowed: 7, window: 4096, ..CostModel::default() };
-    let mut rig = one(BackendSpec { cost, cost_is_bound: true, ..spec("a", 80_000) });
+    let mut rig = one(BackendSpec { cost, cost_is_upper_bound: true, ..spec("a", 80_000) });
     (0..100).for_each(|name| _ = rig.send(&prompt(name, 992), 8));
     for second in 0..60 {
         // In truth a request takes a quarter of its bound.
@@ -159,7 +159,7 @@ fn those_who_wait_outlast_a_short_outage_of_every_backend_but_not_a_long_one() {
     let mut rig = one(BackendSpec { max_sequences: Some(1), ..spec("a", 10_000) });
     let [_, waiting] = [1, 2].map(|name| rig.send(&prompt(name, 32), 4));
     rig.wait(100.0);
-    rig.scheduler.set_healthy(rig.now, backend_id("a"), false);
+    rig.scheduler.set_reported_up(rig.now, backend_id("a"), false);
     rig.wait(59.0);
     assert!(rig.waiting.contains_key(&waiting));
     rig.wait(2.0);

@@ -57,12 +57,12 @@ impl Gateway {
         self.inner.set_backends(from_python(backends)?).map_err(value_error)
     }
 
-    fn set_healthy(&self, name: &str, healthy: bool) {
-        self.inner.dispatcher().set_healthy(BackendId::named(name), healthy);
+    fn set_reported_up(&self, name: &str, healthy: bool) {
+        self.inner.dispatcher().set_reported_up(BackendId::named(name), healthy);
     }
 
-    fn report_restart(&self, name: &str) {
-        self.inner.dispatcher().note_restart(BackendId::named(name));
+    fn note_process_gone(&self, name: &str) {
+        self.inner.dispatcher().note_process_gone(BackendId::named(name));
     }
 
     fn report_load(&self, name: &str, load: &Bound<PyAny>) -> PyResult<()> {

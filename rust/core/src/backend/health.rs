@@ -76,7 +76,7 @@ impl Health {
     }
 
     /// Takes the control plane's word on whether the backend is up.
-    pub fn set_up(&mut self, is_up: bool, now: Time) {
+    pub fn set_reported_up(&mut self, is_up: bool, now: Time) {
         if !is_up {
             self.down_since.get_or_insert(now);
         } else if self.down_since.take().is_some() && !self.is_ejected() {
@@ -85,7 +85,7 @@ impl Health {
     }
 
     /// Clears the record, since a new engine process is not to blame for the old one's failures.
-    pub(super) fn note_restart(&mut self, now: Time) {
+    pub(super) fn note_process_gone(&mut self, now: Time) {
         self.stage = Stage::SlowStart { since: now };
         self.consecutive_failures = 0;
         self.ejections = 0;

@@ -16,7 +16,7 @@ use crate::time::Time;
 
 /// What requests add to the ledger besides their pinned prompts.
 #[derive(Clone, Copy, Default)]
-struct Charge {
+struct UnsharedCharge {
     private: u64,
     growth: GrowthForecast,
     /// Prompt and output tokens over all sequences, which is what a decode step reads.
@@ -28,7 +28,7 @@ struct Charge {
 pub(super) struct LedgerEntry {
     prompts: Vec<(Pin, Footprint)>,
     sequences: u32,
-    charge: Charge,
+    charge: UnsharedCharge,
 }
 
 /// What one more request would need on a backend.
@@ -56,7 +56,7 @@ pub(crate) struct Ledger {
     spec: BackendSpec,
     index: PrefixIndex,
     /// The sum over this gateway's open entries.
-    own: Charge,
+    own: UnsharedCharge,
     own_sequences: u32,
     siblings: SiblingTotals,
     sibling_pins: SiblingPins,
@@ -67,7 +67,7 @@ impl Ledger {
         Self {
             spec,
             index: PrefixIndex::default(),
-            own: Charge::default(),
+            own: UnsharedCharge::default(),
             own_sequences: 0,
             siblings: SiblingTotals::default(),
             sibling_pins: SiblingPins::default(),
@@ -102,11 +102,11 @@ impl Ledger {
     }
 
     /// [`Self::used`], and the reserve for further output.
-    pub fn reserved(&self) -> u64 {
+    pub fn total_charge(&self) -> u64 {
         self.used() + self.own.growth.peak() + self.siblings.growth
     }
 
-    /// This gateway's part of [`Self::reserved`], which its lease has to cover.
+    /// This gateway's part of [`Self::total_charge`], which its lease has to cover.
     pub fn own_charge(&self) -> u64 {
         self.own_charge_with(&Demand::default())
     }
@@ -179,7 +179,7 @@ impl Ledger {
         let mut entry = LedgerEntry {
             prompts: prompts.collect(),
             sequences: request.sequences(),
-            charge: Charge::default(),
+            charge: UnsharedCharge::default(),
         };
         self.own_sequences += entry.sequences;
         self.recharge(&mut entry, 0, reserve);
@@ -188,7 +188,7 @@ impl Ledger {
 
     /// Charges a request for `output` tokens in each of its sequences, and for the output that may follow.
     pub(super) fn recharge(&mut self, entry: &mut LedgerEntry, output: u64, reserve: &OutputReserve) {
-        let mut charge = Charge::default();
+        let mut charge = UnsharedCharge::default();
         for (_, footprint) in &entry.prompts {
             charge.private += footprint.private(&self.spec, output);
             charge.growth += &footprint.growth(&self.spec, output, reserve);
@@ -205,7 +205,7 @@ impl Ledger {
             self.index.unpin(pin, computed, now);
         }
         self.own_sequences -= entry.sequences;
-        self.replace_charge(entry.charge, Charge::default());
+        self.replace_charge(entry.charge, UnsharedCharge::default());
     }
 
     pub(super) fn forget_cached_up_to(&mut self, last_used: Time) {
@@ -260,7 +260,7 @@ impl Ledger {
         self.evict();
     }
 
-    fn replace_charge(&mut self, before: Charge, after: Charge) {
+    fn replace_charge(&mut self, before: UnsharedCharge, after: UnsharedCharge) {
         self.own.growth += &after.growth;
         self.own.growth -= &before.growth;
         self.own.private = self.own.private + after.private - before.private;

@@ -10,7 +10,7 @@ use super::ledger::Ledger;
 use super::pacer::Pacer;
 use super::prefill_queue::PrefillQueue;
 use crate::config::Config;
-use crate::ids::{AdapterId, BackendId, FlightNumber, FlightSlot};
+use crate::ids::{AdapterId, BackendId, FlightIndex, FlightNumber};
 use crate::job::{Price, Usage};
 use crate::memory::{BackendSpec, OutputForecast, OutputReserve};
 use crate::predict::{OutputLengths, SpeedModel, Work};
@@ -121,12 +121,12 @@ impl Backend {
         self.lease.as_mut()
     }
 
-    pub fn flight(&self, slot: FlightSlot) -> &Flight {
-        &self.flights[slot.0]
+    pub fn flight(&self, position: FlightIndex) -> &Flight {
+        &self.flights[position.0]
     }
 
-    pub fn flight_mut(&mut self, slot: FlightSlot) -> &mut Flight {
-        &mut self.flights[slot.0]
+    pub fn flight_mut(&mut self, position: FlightIndex) -> &mut Flight {
+        &mut self.flights[position.0]
     }
 
     pub fn flight_count(&self) -> usize {
@@ -176,7 +176,7 @@ impl Backend {
     /// The fraction in use of whichever is scarcest: memory, sequence slots or time for prefill.
     pub fn utilization(&self, now: Time) -> f64 {
         let usable_budget = self.spec().budget.map(|budget| self.feedback.usable_budget(now, budget).max(1));
-        let memory = usable_budget.map_or(0.0, |budget| self.ledger.reserved() as f64 / budget as f64);
+        let memory = usable_budget.map_or(0.0, |budget| self.ledger.total_charge() as f64 / budget as f64);
         let slots = self.max_sequences().map_or(0.0, |max| f64::from(self.sequences()) / f64::from(max));
         memory.max(slots).max(self.prefill.utilization(now)).min(1.0)
     }
@@ -212,7 +212,7 @@ impl Backend {
         price: &Price,
         reserve: &OutputReserve,
         pace_seconds: f64,
-    ) -> FlightSlot {
+    ) -> FlightIndex {
         if self.flights.is_empty() {
             self.output_presumed_at = now;
         }
@@ -227,7 +227,7 @@ impl Backend {
         let prefill_end = self.prefill.enqueue(now, &self.speed, job.prefill_tokens);
         // A flight is not stalled by its own admission.
         checkpoint.admission_batches = self.prefill.admission_batches();
-        FlightSlot(self.flights.insert(Flight {
+        FlightIndex(self.flights.insert(Flight {
             entry: self.ledger.open(&job.request, price, reserve),
             job,
             restarts_before: self.restarts,
@@ -241,8 +241,8 @@ impl Backend {
     }
 
     /// Learns the backend's speed from a stream that has had `events` by `at`.
-    pub fn time_stream(&mut self, slot: FlightSlot, at: Time, events: u32) {
-        let flight = &self.flights[slot.0];
+    pub fn time_stream(&mut self, position: FlightIndex, at: Time, events: u32) {
+        let flight = &self.flights[position.0];
         let (start, end) = (flight.checkpoint, self.checkpoint(at));
         if flight.events == 0 {
             self.prefill.confirm(at, flight.prefill_end);
@@ -255,12 +255,12 @@ impl Backend {
             // A late first token can move the estimate of the prefill done backwards.
             self.speed.observe(Work { prefill_tokens: work.prefill_tokens.max(0.0), ..work }, at - start.at);
         }
-        self.flights[slot.0].checkpoint = self.checkpoint(at);
+        self.flights[position.0].checkpoint = self.checkpoint(at);
     }
 
     /// A reply that is not streamed shows nothing until it ends, so its output is advanced by the learned speed.
     /// Returns the flights that were advanced, each of which is then due for [`Self::recharge`].
-    pub fn presume_output(&mut self, now: Time) -> Vec<FlightSlot> {
+    pub fn presume_output(&mut self, now: Time) -> Vec<FlightIndex> {
         let elapsed = now - self.output_presumed_at;
         if elapsed < PRESUME_INTERVAL_SECONDS {
             return Vec::new();
@@ -268,7 +268,7 @@ impl Backend {
         self.output_presumed_at = now;
         let (present, step_seconds) = (self.checkpoint(now), self.step_seconds());
         let mut advanced = Vec::new();
-        for (slot, flight) in &mut self.flights {
+        for (position, flight) in &mut self.flights {
             if flight.request().stream || flight.is_abandoned || flight.prefill_end > present.prefill_done {
                 continue;
             }
@@ -278,26 +278,26 @@ impl Backend {
             let limit = self.ledger.spec().max_tokens(flight.request()).unwrap_or(u32::MAX);
             let before = flight.output_tokens;
             flight.output_tokens = steps.clamp(before, before + elapsed / step_seconds).min(limit.into());
-            advanced.push(FlightSlot(slot));
+            advanced.push(FlightIndex(position));
         }
         advanced
     }
 
     /// Brings a flight's charge up to date with its output so far.
-    pub fn recharge(&mut self, slot: FlightSlot, config: &Config, lengths: Option<&OutputLengths>) {
-        let flight = &self.flights[slot.0];
+    pub fn recharge(&mut self, position: FlightIndex, config: &Config, lengths: Option<&OutputLengths>) {
+        let flight = &self.flights[position.0];
         let limit = self.spec().max_tokens(flight.request()).unwrap_or(u32::MAX);
         let output_tokens = flight.output_tokens.min(limit.into());
         let forecast = OutputForecast::new(config, lengths, flight.request(), output_tokens as u32);
         let reserve = self.output_reserve(&forecast, flight.request());
-        let flight = &mut self.flights[slot.0];
+        let flight = &mut self.flights[position.0];
         flight.output_tokens = output_tokens;
         self.ledger.recharge(&mut flight.entry, output_tokens as u64, &reserve);
     }
 
     /// Learns from a reply that came whole at `at`: what the engine had cached, and how fast it is.
-    pub fn learn_from_reply(&mut self, slot: FlightSlot, at: Time, usage: Usage) {
-        let flight = &mut self.flights[slot.0];
+    pub fn learn_from_reply(&mut self, position: FlightIndex, at: Time, usage: Usage) {
+        let flight = &mut self.flights[position.0];
         if let Some(hit) = flight.job.expected_hit
             && usage.cached_tokens == Some(0)
             && hit.tokens >= SURE_HIT_TOKENS.max(2 * self.ledger.spec().cost.block)
@@ -313,7 +313,7 @@ impl Backend {
             return;
         }
         self.prefill.confirm(at, flight.prefill_end);
-        let flight = &self.flights[slot.0];
+        let flight = &self.flights[position.0];
         let (start, mut end) = (flight.checkpoint, self.checkpoint(at));
         if !flight.request().route.generates() {
             // An embedding ends with its own prefill, and waits for nothing that was admitted after it.
@@ -326,16 +326,16 @@ impl Backend {
     }
 
     /// Whether the engine process that got the flight has been replaced by another.
-    pub fn has_restarted_since(&self, slot: FlightSlot) -> bool {
-        self.flights[slot.0].restarts_before != self.restarts
+    pub fn has_restarted_since(&self, position: FlightIndex) -> bool {
+        self.flights[position.0].restarts_before != self.restarts
     }
 
     /// Releases a flight's charge, and returns what to tell the siblings of that. `computed` says that the
     /// engine prefilled its prompts.
-    pub fn release(&mut self, slot: FlightSlot, computed: bool, now: Time) -> SiblingEvent {
+    pub fn release(&mut self, position: FlightIndex, computed: bool, now: Time) -> SiblingEvent {
         // What a request left in the cache of an engine that has restarted since is gone.
-        let computed = computed && !self.has_restarted_since(slot);
-        let Flight { job, entry, prefill_end, output_tokens, .. } = self.flights.remove(slot.0);
+        let computed = computed && !self.has_restarted_since(position);
+        let Flight { job, entry, prefill_end, output_tokens, .. } = self.flights.remove(position.0);
         let output = if computed { output_tokens as u64 * u64::from(job.request.sequences()) } else { 0 };
         self.ledger.close(entry, computed, output, now);
         if let Some(adapter) = job.adapter {
@@ -361,9 +361,9 @@ impl Backend {
         self.ledger.forget_cached_up_to(now - PREFIX_LIFETIME_SECONDS);
     }
 
-    pub fn note_restart(&mut self, now: Time) {
+    pub fn note_process_gone(&mut self, now: Time) {
         self.restarts += 1;
-        self.health.note_restart(now);
+        self.health.note_process_gone(now);
         self.ledger.forget_all_cached();
         self.feedback = EngineFeedback::default();
     }
@@ -377,7 +377,7 @@ impl Backend {
         let view = LedgerView {
             budget: self.spec().budget.unwrap_or(0) as f64,
             used: self.ledger.used() as f64,
-            used_is_upper_bound: self.spec().cost_is_bound,
+            used_is_upper_bound: self.spec().cost_is_upper_bound,
             sequences: self.sequences(),
             awaiting_prefill: awaiting_prefill.count() as u32,
         };

@@ -7,7 +7,7 @@ use foldhash::{HashMap, HashSet};
 use slab::Slab;
 
 use crate::backend::Backend;
-use crate::ids::{AdapterId, BackendId, BackendSlot, ModelId, PoolId};
+use crate::ids::{AdapterId, BackendId, BackendIndex, ModelId, PoolId};
 use crate::job::Refusal;
 use crate::memory::BackendSpec;
 use crate::time::Time;
@@ -15,43 +15,43 @@ use crate::time::Time;
 /// The backends that serve one model name.
 pub(crate) struct Pool {
     /// In the order in which they were configured, healthy or not.
-    pub backends: Vec<BackendSlot>,
+    pub backends: Vec<BackendIndex>,
     /// The base model of its first backend.
     pub model: ModelId,
     /// Set if the name is not the base model's. An alias cannot be told from a LoRA adapter, and counts as one.
     pub adapter: Option<AdapterId>,
 }
 
-/// All backends, by slot, by id and by pool.
+/// All backends, by position, by id and by pool.
 ///
 /// A backend that is no longer configured is *retired*. It is in no pool, and stays only until its last flight
 /// has been released.
 #[derive(Default)]
 pub(crate) struct Fleet {
     backends: Slab<Backend>,
-    slots: HashMap<BackendId, BackendSlot>,
+    positions: HashMap<BackendId, BackendIndex>,
     configured: HashSet<BackendId>,
     pools: HashMap<PoolId, Pool>,
 }
 
-impl Index<BackendSlot> for Fleet {
+impl Index<BackendIndex> for Fleet {
     type Output = Backend;
 
-    fn index(&self, slot: BackendSlot) -> &Backend {
-        &self.backends[slot.0]
+    fn index(&self, position: BackendIndex) -> &Backend {
+        &self.backends[position.0]
     }
 }
 
-impl IndexMut<BackendSlot> for Fleet {
-    fn index_mut(&mut self, slot: BackendSlot) -> &mut Backend {
-        &mut self.backends[slot.0]
+impl IndexMut<BackendIndex> for Fleet {
+    fn index_mut(&mut self, position: BackendIndex) -> &mut Backend {
+        &mut self.backends[position.0]
     }
 }
 
 impl Fleet {
     /// Includes retired backends.
-    pub fn iter(&self) -> impl Iterator<Item = (BackendSlot, &Backend)> + Clone {
-        self.backends.iter().map(|(slot, backend)| (BackendSlot(slot), backend))
+    pub fn iter(&self) -> impl Iterator<Item = (BackendIndex, &Backend)> + Clone {
+        self.backends.iter().map(|(position, backend)| (BackendIndex(position), backend))
     }
 
     /// Includes retired backends.
@@ -59,7 +59,7 @@ impl Fleet {
         self.backends.iter_mut().map(|(_, backend)| backend)
     }
 
-    pub fn iter_configured(&self) -> impl Iterator<Item = (BackendSlot, &Backend)> {
+    pub fn iter_configured(&self) -> impl Iterator<Item = (BackendIndex, &Backend)> {
         self.iter().filter(|(_, backend)| self.is_configured(backend.id()))
     }
 
@@ -68,12 +68,12 @@ impl Fleet {
     }
 
     /// Finds a retired backend too.
-    pub fn slot(&self, id: BackendId) -> Option<BackendSlot> {
-        self.slots.get(&id).copied()
+    pub fn position(&self, id: BackendId) -> Option<BackendIndex> {
+        self.positions.get(&id).copied()
     }
 
-    pub fn configured_slot(&self, id: BackendId) -> Option<BackendSlot> {
-        self.slot(id).filter(|_| self.is_configured(id))
+    pub fn configured_position(&self, id: BackendId) -> Option<BackendIndex> {
+        self.position(id).filter(|_| self.is_configured(id))
     }
 
     pub fn pool(&self, id: PoolId) -> Option<&Pool> {
@@ -81,7 +81,7 @@ impl Fleet {
     }
 
     pub fn members<'a>(&'a self, pool: &'a Pool) -> impl Iterator<Item = &'a Backend> + Clone {
-        pool.backends.iter().map(|&slot| &self[slot])
+        pool.backends.iter().map(|&position| &self[position])
     }
 
     /// The pool for a request's `model`.
@@ -117,9 +117,9 @@ impl Fleet {
     /// Makes `specs` the fleet. A backend whose name stays keeps its ledger, its health and its speed.
     pub fn set_backends(&mut self, specs: Vec<BackendSpec>) {
         self.configured.clear();
-        let slots: Vec<BackendSlot> = specs.into_iter().map(|spec| self.add_or_update(spec)).collect();
+        let positions: Vec<BackendIndex> = specs.into_iter().map(|spec| self.add_or_update(spec)).collect();
         self.drop_idle_retired();
-        self.rebuild_pools(&slots);
+        self.rebuild_pools(&positions);
     }
 
     /// Ends what lapses with time alone. Call it about once a second.
@@ -130,49 +130,49 @@ impl Fleet {
 
     /// Ejects a backend, unless no other healthy one has its base model. A backend that may be broken is then
     /// better than none.
-    pub fn eject_unless_last(&mut self, slot: BackendSlot, now: Time) {
-        let model = self[slot].spec().base_model();
-        let can_stand_in = |(other_slot, other): (BackendSlot, &Backend)| {
-            other_slot != slot && other.health().is_healthy() && other.spec().base_model() == model
+    pub fn eject_unless_last(&mut self, position: BackendIndex, now: Time) {
+        let model = self[position].spec().base_model();
+        let can_stand_in = |(other_position, other): (BackendIndex, &Backend)| {
+            other_position != position && other.health().is_healthy() && other.spec().base_model() == model
         };
         if self.iter_configured().any(can_stand_in) {
-            self[slot].health_mut().eject(now);
+            self[position].health_mut().eject(now);
         }
     }
 
-    fn add_or_update(&mut self, mut spec: BackendSpec) -> BackendSlot {
+    fn add_or_update(&mut self, mut spec: BackendSpec) -> BackendIndex {
         spec.cost.block = spec.cost.block.max(1);
         let id = BackendId::named(&spec.name);
         self.configured.insert(id);
-        if let Some(slot) = self.slot(id) {
-            self[slot].set_spec(spec);
-            return slot;
+        if let Some(position) = self.position(id) {
+            self[position].set_spec(spec);
+            return position;
         }
-        let slot = BackendSlot(self.backends.insert(Backend::new(spec)));
-        self.slots.insert(id, slot);
-        slot
+        let position = BackendIndex(self.backends.insert(Backend::new(spec)));
+        self.positions.insert(id, position);
+        position
     }
 
     fn drop_idle_retired(&mut self) {
         self.backends.retain(|_, backend| {
             let stays = backend.flight_count() > 0 || self.configured.contains(&backend.id());
             if !stays {
-                self.slots.remove(&backend.id());
+                self.positions.remove(&backend.id());
             }
             stays
         });
     }
 
-    fn rebuild_pools(&mut self, slots: &[BackendSlot]) {
+    fn rebuild_pools(&mut self, positions: &[BackendIndex]) {
         self.pools.clear();
-        for &slot in slots {
-            let spec = self.backends[slot.0].spec();
+        for &position in positions {
+            let spec = self.backends[position.0].spec();
             let model = ModelId::named(spec.base_model());
             let mut join = |id: PoolId, adapter: Option<AdapterId>| {
                 let pool = self.pools.entry(id).or_insert(Pool { backends: Vec::new(), model, adapter });
                 // An engine may list a name twice.
-                if pool.backends.last() != Some(&slot) {
-                    pool.backends.push(slot);
+                if pool.backends.last() != Some(&position) {
+                    pool.backends.push(position);
                 }
             };
             join(PoolId::ALL, None);

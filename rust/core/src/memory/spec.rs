@@ -20,10 +20,10 @@ pub struct BackendSpec {
     pub budget: Option<u64>,
     /// The tokens of prefix that the engine can keep cached, where that differs from the budget: more if it
     /// offloads its cache to host memory, and 0 if it has no prefix cache.
-    pub memory: Option<u64>,
+    pub prefix_cache_tokens: Option<u64>,
     pub cost: CostModel,
     /// `cost` is only an upper bound, and the true cost may be much less.
-    pub cost_is_bound: bool,
+    pub cost_is_upper_bound: bool,
     /// Whether running requests with a common prefix use one copy of it.
     pub shares_prefixes: bool,
     /// The most tokens of prompt and output together: vLLM's `max_model_len`.
@@ -44,9 +44,9 @@ impl Default for BackendSpec {
             name: String::new(),
             models: Vec::new(),
             budget: None,
-            memory: None,
+            prefix_cache_tokens: None,
             cost: CostModel::default(),
-            cost_is_bound: false,
+            cost_is_upper_bound: false,
             shares_prefixes: true,
             context: None,
             max_prompt: None,
@@ -94,12 +94,12 @@ impl BackendSpec {
     }
 
     pub(crate) fn has_prefix_cache(&self) -> bool {
-        self.memory != Some(0)
+        self.prefix_cache_tokens != Some(0)
     }
 
     /// The KV tokens of running and cached prefixes together that the engine can keep.
     pub(crate) fn cache_tokens(&self) -> u64 {
-        self.memory.or(self.budget).unwrap_or(DEFAULT_CACHE_TOKENS)
+        self.prefix_cache_tokens.or(self.budget).unwrap_or(DEFAULT_CACHE_TOKENS)
     }
 
     /// The KV tokens that `prompt_tokens` take as pinned pieces of the prefix index. On an engine that shares

@@ -5,7 +5,7 @@ use super::offer::Offer;
 use super::score::{SIGNIFICANT_RATIO, score};
 use crate::config::{Mechanism, Policy};
 use crate::fleet::{Affinity, Fleet};
-use crate::ids::BackendSlot;
+use crate::ids::BackendIndex;
 use crate::job::PlacementReason;
 use crate::queue::Waiter;
 
@@ -18,7 +18,7 @@ pub(crate) enum Choice {
     WaitForLease(Offer),
     /// If memory is what the job lacks, `closest_to_fitting` is the backend that lacks least.
     Wait {
-        closest_to_fitting: Option<BackendSlot>,
+        closest_to_fitting: Option<BackendIndex>,
     },
 }
 
@@ -32,7 +32,7 @@ pub(crate) fn choose(
     score(conditions, fleet, waiter, offers);
     // Of equal offers, the backend that has gone longest without a job wins, so that they take turns.
     let by_cost = |a: &&Offer, b: &&Offer| {
-        let last_flight = |offer: &Offer| fleet[offer.slot].sent().last_flight;
+        let last_flight = |offer: &Offer| fleet[offer.position].sent().last_flight;
         a.cost.total_cmp(&b.cost).then_with(|| last_flight(a).cmp(&last_flight(b)))
     };
     let Some(cheapest) = offers.iter().min_by(by_cost) else {
@@ -49,7 +49,7 @@ pub(crate) fn choose(
         Some(best) => Choice::Admit(*best),
         None => {
             let closest = acceptable.min_by_key(|offer| offer.shortfall).filter(|offer| offer.shortfall > 0);
-            Choice::Wait { closest_to_fitting: closest.map(|offer| offer.slot) }
+            Choice::Wait { closest_to_fitting: closest.map(|offer| offer.position) }
         }
     }
 }
@@ -65,7 +65,7 @@ fn is_worth_waiting(
     warm: &Offer,
     other: &Offer,
 ) -> bool {
-    let backend = &fleet[other.slot];
+    let backend = &fleet[other.position];
     let stalled_sequences = (backend.sequences() + 1).min(MAX_STALLED_SEQUENCES);
     let stall_per_token = backend.speed().prefill_seconds(stalled_sequences.into());
     let extra_prefill_tokens = other.uncached_tokens.saturating_sub(warm.uncached_tokens) as f64;
@@ -84,7 +84,7 @@ pub(crate) fn reason_for(
     chosen: &Offer,
     offers: &[Offer],
 ) -> PlacementReason {
-    let backend = fleet[chosen.slot].id();
+    let backend = fleet[chosen.position].id();
     if waiter.continues.is_some_and(|stored| stored.backend == backend) {
         PlacementReason::StoredResponse
     } else if waiter.job.session.and_then(|session| affinity.session_backend(session)) == Some(backend) {

@@ -2,7 +2,7 @@
 
 use crate::backend::Backend;
 use crate::fleet::{Affinity, Fleet, Pool};
-use crate::ids::{BackendId, BackendSlot};
+use crate::ids::{BackendId, BackendIndex};
 use crate::queue::Waiter;
 
 /// Fills `eligible` with the healthy backends that have not failed the job and are large enough for it. If its
@@ -12,25 +12,26 @@ pub(crate) fn find_eligible(
     pool: &Pool,
     affinity: &Affinity,
     waiter: &mut Waiter,
-    eligible: &mut Vec<BackendSlot>,
+    eligible: &mut Vec<BackendIndex>,
 ) {
     eligible.clear();
-    eligible.extend(pool.backends.iter().filter(|&&slot| fleet[slot].health().is_healthy()));
+    eligible.extend(pool.backends.iter().filter(|&&position| fleet[position].health().is_healthy()));
     // The backends that a retry was waiting for may have gone since. It then gets to try the others again.
     let failed = &mut waiter.job.failed_backends;
-    if eligible.iter().all(|&slot| failed.contains(&fleet[slot].id())) {
+    if eligible.iter().all(|&position| failed.contains(&fleet[position].id())) {
         failed.clear();
     }
-    eligible.retain(|&slot| !failed.contains(&fleet[slot].id()));
+    eligible.retain(|&position| !failed.contains(&fleet[position].id()));
 
-    let size = RequiredSize::among(eligible.iter().map(|&slot| &fleet[slot]), waiter);
-    let find = |id: BackendId| eligible.iter().copied().find(|&slot| fleet[slot].id() == id);
+    let size = RequiredSize::among(eligible.iter().map(|&position| &fleet[position]), waiter);
+    let find = |id: BackendId| eligible.iter().copied().find(|&position| fleet[position].id() == id);
     let response_home = waiter.continues.and_then(|stored| find(stored.backend));
-    let session_home =
-        || find(affinity.session_backend(waiter.job.session?)?).filter(|&slot| size.fits(&fleet[slot]));
+    let session_home = || {
+        find(affinity.session_backend(waiter.job.session?)?).filter(|&position| size.fits(&fleet[position]))
+    };
     match response_home.or_else(session_home) {
-        Some(home) => eligible.retain(|&slot| slot == home),
-        None => eligible.retain(|&slot| size.fits(&fleet[slot])),
+        Some(home) => eligible.retain(|&position| position == home),
+        None => eligible.retain(|&position| size.fits(&fleet[position])),
     }
 }
 

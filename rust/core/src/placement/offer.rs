@@ -3,7 +3,7 @@
 use super::gates::Conditions;
 use crate::backend::{Backend, Demand};
 use crate::config::{Admission, Mechanism};
-use crate::ids::BackendSlot;
+use crate::ids::BackendIndex;
 use crate::memory::OutputForecast;
 use crate::prefix::PrefixMatch;
 use crate::queue::Waiter;
@@ -11,7 +11,7 @@ use crate::queue::Waiter;
 /// What one backend would make of a job.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Offer {
-    pub slot: BackendSlot,
+    pub position: BackendIndex,
     pub matched: PrefixMatch,
     /// The prompt tokens that the engine would have to prefill.
     pub uncached_tokens: u64,
@@ -35,7 +35,7 @@ impl Offer {
         conditions: &Conditions,
         waiter: &Waiter,
         forecast: &OutputForecast,
-        slot: BackendSlot,
+        position: BackendIndex,
         backend: &Backend,
         is_claimed: bool,
     ) -> Self {
@@ -61,7 +61,7 @@ impl Offer {
             shortfall = shortfall.max(1);
         }
         Self {
-            slot,
+            position,
             matched: demand.matched,
             uncached_tokens: demand.uncached_tokens,
             is_admissible: has_room && health_allows && !is_claimed,

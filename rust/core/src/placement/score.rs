@@ -27,10 +27,10 @@ pub(super) fn score(conditions: &Conditions, fleet: &Fleet, waiter: &Waiter, off
     if conditions.config.uses(Mechanism::SpreadPopular) {
         popular_tokens = offers.iter().map(|offer| offer.matched.popular_tokens).fold(0.0, f64::max);
     }
-    let reference_times = offers.iter().filter_map(|offer| fleet[offer.slot].speed().reference_seconds());
+    let reference_times = offers.iter().filter_map(|offer| fleet[offer.position].speed().reference_seconds());
     let fastest = reference_times.fold(f64::INFINITY, f64::min);
     for offer in offers {
-        let backend = &fleet[offer.slot];
+        let backend = &fleet[offer.position];
         offer.cost = match conditions.config.policy {
             Policy::RoundRobin => 0.0,
             Policy::LeastLoad => backend.sequences().into(),

@@ -46,7 +46,7 @@ impl Admitter {
         offers: &[Offer],
     ) -> Reservation {
         let State { config, queue, fleet, models, affinity, .. } = state;
-        let (waiter, backend) = (queue.waiter(ticket), &fleet[chosen.slot]);
+        let (waiter, backend) = (queue.waiter(ticket), &fleet[chosen.position]);
         if config.admission == Admission::Observe {
             self.count_observed(waiter, backend, offers);
         }
@@ -75,7 +75,7 @@ impl Admitter {
             .map(|last_used| ExpectedHit { tokens: placement.matched_tokens, last_used });
         let flight =
             NewFlight { number, request, model, tenant: job.tenant, adapter, prefill_tokens, expected_hit };
-        let flight = fleet[chosen.slot].admit(now, flight, &price, &reserve, paced);
+        let flight = fleet[chosen.position].admit(now, flight, &price, &reserve, paced);
         if let Some(session) = job.session {
             affinity.set_session_backend(session, backend_id);
         }
@@ -97,7 +97,7 @@ impl Admitter {
             paced,
             session: job.session,
         });
-        let key = FlightKey { backend: chosen.slot, flight };
+        let key = FlightKey { backend: chosen.position, flight };
         Reservation::new(backend_id, key, placement, wants_count, state.events.clone())
     }
 

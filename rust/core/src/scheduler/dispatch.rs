@@ -5,7 +5,7 @@ use super::progress::presume_output;
 use super::refuse::{Stranding, refuse_next, stranding};
 use super::state::State;
 use crate::config::Mechanism;
-use crate::ids::{BackendSlot, TicketId};
+use crate::ids::{BackendIndex, TicketId};
 use crate::job::{Price, Refusal, Reservation};
 use crate::memory::OutputForecast;
 use crate::placement::{Choice, Conditions, Offer, choose, find_eligible};
@@ -25,16 +25,16 @@ pub struct Decision {
 
 /// Runs the passes over the queue. Its lists are kept from one pass to the next only to save allocations.
 #[derive(Default)]
-pub(super) struct Dispatcher {
+pub(super) struct QueueWalker {
     admitter: Admitter,
     /// The backends that are being emptied for a job earlier in this pass.
-    claimed: Vec<BackendSlot>,
+    claimed: Vec<BackendIndex>,
     /// For the job in hand.
-    eligible: Vec<BackendSlot>,
+    eligible: Vec<BackendIndex>,
     offers: Vec<Offer>,
 }
 
-impl Dispatcher {
+impl QueueWalker {
     pub fn observed(&self) -> ObservedCounts {
         self.admitter.observed()
     }
@@ -78,16 +78,15 @@ impl Dispatcher {
     /// Spares a saturated pool the matching of prompts that could not go anyway. It first brings the charges
     /// of the pool's replies that are not streamed up to date.
     fn pool_has_an_opening(&self, state: &mut State, now: Time, visit: Visit) -> bool {
-        let member =
-            |state: &State, position: usize| state.fleet.pool(visit.pool())?.backends.get(position).copied();
-        let (mut position, mut has_opening) = (0, false);
-        while let Some(slot) = member(state, position) {
-            presume_output(state, now, slot);
+        let member = |state: &State, nth: usize| state.fleet.pool(visit.pool())?.backends.get(nth).copied();
+        let (mut nth, mut has_opening) = (0, false);
+        while let Some(position) = member(state, nth) {
+            presume_output(state, now, position);
             has_opening = has_opening
-                || !self.claimed.contains(&slot)
+                || !self.claimed.contains(&position)
                     && conditions(state, now)
-                        .has_an_opening(&state.fleet[slot], state.queue.waiter(visit.ticket()));
-            position += 1;
+                        .has_an_opening(&state.fleet[position], state.queue.waiter(visit.ticket()));
+            nth += 1;
         }
         has_opening
     }
@@ -97,11 +96,11 @@ impl Dispatcher {
         let ticket = visit.ticket();
         let wanted = match self.choose_backend(state, now, visit)? {
             Choice::Admit(offer) => return Some(offer),
-            Choice::WaitForLease(offer) => offer.slot,
+            Choice::WaitForLease(offer) => offer.position,
             Choice::Wait { closest_to_fitting } => self.claim(state, now, visit, closest_to_fitting?)?,
         };
         // Sibling gateways have to make way too.
-        let offer = self.offers.iter().find(|offer| offer.slot == wanted)?;
+        let offer = self.offers.iter().find(|offer| offer.position == wanted)?;
         let effective_arrival = state.queue.waiter(ticket).effective_arrival;
         state.fleet[wanted].lease_mut()?.add_deficit(offer.lease_deficit, effective_arrival);
         None
@@ -122,8 +121,15 @@ impl Dispatcher {
         let lengths = state.models.output_lengths(pool.model, waiter.job.tenant);
         let forecast = OutputForecast::new(&state.config, lengths, &waiter.job.request, 0);
         self.offers.clear();
-        self.offers.extend(self.eligible.iter().map(|&slot| {
-            Offer::new(&conditions, waiter, &forecast, slot, &state.fleet[slot], self.claimed.contains(&slot))
+        self.offers.extend(self.eligible.iter().map(|&position| {
+            Offer::new(
+                &conditions,
+                waiter,
+                &forecast,
+                position,
+                &state.fleet[position],
+                self.claimed.contains(&position),
+            )
         }));
         Some(choose(&conditions, &state.fleet, waiter, &mut self.offers))
     }
@@ -135,21 +141,21 @@ impl Dispatcher {
         state: &mut State,
         now: Time,
         visit: Visit,
-        closest_to_fitting: BackendSlot,
-    ) -> Option<BackendSlot> {
+        closest_to_fitting: BackendIndex,
+    ) -> Option<BackendIndex> {
         let waiter = state.queue.waiter_mut(visit.ticket());
         if !(visit.is_first_in_lane() && has_waited_long(waiter, now) && state.config.uses(Mechanism::Claims))
         {
             return None;
         }
         // It stays with the backend that it claimed before, which has been emptying for it since.
-        let is_earlier_claim = |slot: &BackendSlot| {
-            Some(state.fleet[*slot].id()) == waiter.claim && !self.claimed.contains(slot)
+        let is_earlier_claim = |position: &BackendIndex| {
+            Some(state.fleet[*position].id()) == waiter.claim && !self.claimed.contains(position)
         };
-        let slot = self.eligible.iter().copied().find(is_earlier_claim).unwrap_or(closest_to_fitting);
-        waiter.claim = Some(state.fleet[slot].id());
-        self.claimed.push(slot);
-        Some(slot)
+        let position = self.eligible.iter().copied().find(is_earlier_claim).unwrap_or(closest_to_fitting);
+        waiter.claim = Some(state.fleet[position].id());
+        self.claimed.push(position);
+        Some(position)
     }
 }
 

@@ -1,6 +1,6 @@
 //! The scheduler's public methods. Each reads the pending events if it needs them, and delegates.
 
-use super::dispatch::{Decision, Dispatcher};
+use super::dispatch::{Decision, QueueWalker};
 use super::intake::{Submitted, submit};
 use super::progress::{FlightTracker, presume_output};
 use super::sharing;
@@ -24,7 +24,7 @@ const FLEET_TICK_SECONDS: f64 = 1.0;
 /// A method that takes a [`BackendId`] does nothing for a backend that is not configured.
 pub struct Scheduler {
     state: State,
-    dispatcher: Dispatcher,
+    walker: QueueWalker,
     flights: FlightTracker,
     stepped_at: Time,
     fleet_ticked_at: Time,
@@ -36,7 +36,7 @@ impl Scheduler {
     pub fn new(config: Config, wake: impl Fn() + Send + Sync + 'static) -> Self {
         Self {
             state: State::new(config, EventQueue::new(wake)),
-            dispatcher: Dispatcher::default(),
+            walker: QueueWalker::default(),
             flights: FlightTracker::default(),
             stepped_at: Time::START,
             fleet_ticked_at: Time::START,
@@ -62,7 +62,7 @@ impl Scheduler {
             self.state.fleet.tick(now);
         }
         if !self.state.queue.is_empty() {
-            self.dispatcher.dispatch(&mut self.state, now, decisions);
+            self.walker.dispatch(&mut self.state, now, decisions);
         }
     }
 
@@ -85,10 +85,10 @@ impl Scheduler {
     /// own fault, so it counts only once another backend has served that request.
     pub fn record_failure(&mut self, now: Time, id: BackendId) {
         self.read_events(now);
-        if let Some(slot) = self.state.fleet.configured_slot(id)
-            && self.state.fleet[slot].health_mut().record_failure()
+        if let Some(position) = self.state.fleet.configured_position(id)
+            && self.state.fleet[position].health_mut().record_failure()
         {
-            self.state.fleet.eject_unless_last(slot, now);
+            self.state.fleet.eject_unless_last(position, now);
         }
     }
 
@@ -113,26 +113,26 @@ impl Scheduler {
     }
 
     /// A backend that becomes healthy again goes through a slow start.
-    pub fn set_healthy(&mut self, now: Time, id: BackendId, is_healthy: bool) {
-        if let Some(slot) = self.state.fleet.configured_slot(id) {
-            self.state.fleet[slot].health_mut().set_up(is_healthy, now);
+    pub fn set_reported_up(&mut self, now: Time, id: BackendId, is_healthy: bool) {
+        if let Some(position) = self.state.fleet.configured_position(id) {
+            self.state.fleet[position].health_mut().set_reported_up(is_healthy, now);
         }
     }
 
     /// The engine's process is a new one, with an empty cache.
-    pub fn note_restart(&mut self, now: Time, id: BackendId) {
+    pub fn note_process_gone(&mut self, now: Time, id: BackendId) {
         self.read_events(now);
-        if let Some(slot) = self.state.fleet.configured_slot(id) {
-            self.state.fleet[slot].note_restart(now);
+        if let Some(position) = self.state.fleet.configured_position(id) {
+            self.state.fleet[position].note_process_gone(now);
         }
     }
 
     /// Compares a scrape of the engine's metrics with the ledger.
     pub fn report_load(&mut self, now: Time, id: BackendId, load: EngineLoad) {
         self.read_events(now);
-        if let Some(slot) = self.state.fleet.configured_slot(id) {
-            presume_output(&mut self.state, now, slot);
-            self.state.fleet[slot].report_load(now, load);
+        if let Some(position) = self.state.fleet.configured_position(id) {
+            presume_output(&mut self.state, now, position);
+            self.state.fleet[position].report_load(now, load);
         }
     }
 
@@ -174,16 +174,16 @@ impl Scheduler {
     pub fn backend_storing(&mut self, now: Time, response: ResponseId) -> Option<BackendId> {
         self.read_events(now);
         let id = self.state.affinity.stored_response(response)?.backend;
-        let slot = self.state.fleet.configured_slot(id)?;
-        self.state.fleet[slot].health().is_healthy().then_some(id)
+        let position = self.state.fleet.configured_position(id)?;
+        self.state.fleet[position].health().is_healthy().then_some(id)
     }
 
     /// Seconds since the backend was last seen to generate, for any client.
     pub fn seconds_since_progress(&self, now: Time, id: BackendId) -> Option<f64> {
-        self.state.fleet[self.state.fleet.configured_slot(id)?].health().seconds_since_progress(now)
+        self.state.fleet[self.state.fleet.configured_position(id)?].health().seconds_since_progress(now)
     }
 
     pub fn snapshot(&self, now: Time) -> Snapshot {
-        snapshot(&self.state, self.dispatcher.observed(), now)
+        snapshot(&self.state, self.walker.observed(), now)
     }
 }

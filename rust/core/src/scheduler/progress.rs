@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use super::state::State;
-use crate::ids::{BackendSlot, FlightKey};
+use crate::ids::{BackendIndex, FlightKey};
 use crate::job::{Fault, FlightEnd, FlightEvent, StreamProgress, Usage};
 use crate::siblings::SiblingEvent;
 use crate::time::Time;
@@ -86,7 +86,7 @@ impl FlightTracker {
 }
 
 /// Brings the charges of a backend's replies that are not streamed up to date, by its learned speed.
-pub(super) fn presume_output(state: &mut State, now: Time, backend: BackendSlot) {
+pub(super) fn presume_output(state: &mut State, now: Time, backend: BackendIndex) {
     for flight in state.fleet[backend].presume_output(now) {
         let key = FlightKey { backend, flight };
         // Until something has been timed, the presumed output is only a guess.

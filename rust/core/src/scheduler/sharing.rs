@@ -47,10 +47,11 @@ pub(super) fn begin_exchange(state: &mut State, now: Time) -> Option<ExchangeReq
     let urgencies = urgency_by_backend(queue, fleet, now);
     let (mut asks, mut uses) = (BTreeMap::new(), UsageByBackend::new());
     let (mut is_lease_wanted, mut is_busy) = (false, !events.is_empty());
-    for slot in fleet.iter().map(|(slot, _)| slot).collect::<Vec<_>>() {
-        let (id, budget, mut own) = (fleet[slot].id(), fleet[slot].spec().budget, fleet[slot].own_usage());
+    for position in fleet.iter().map(|(position, _)| position).collect::<Vec<_>>() {
+        let (id, budget, mut own) =
+            (fleet[position].id(), fleet[position].spec().budget, fleet[position].own_usage());
         let is_configured = fleet.is_configured(id);
-        if let Some((lease, budget)) = fleet[slot].lease_mut().zip(budget) {
+        if let Some((lease, budget)) = fleet[position].lease_mut().zip(budget) {
             if let Some(&urgency) = urgencies.get(&id) {
                 store.request_lease(lease, urgency, &mut own, budget);
             }
@@ -58,7 +59,7 @@ pub(super) fn begin_exchange(state: &mut State, now: Time) -> Option<ExchangeReq
             asks.insert(id, store.ask(lease, wish, own.charge, budget));
         }
         is_lease_wanted |= own.want.is_some() || store.siblings_on(id).any(|(_, usage)| usage.want.is_some());
-        is_busy |= fleet[slot].sequences() > 0;
+        is_busy |= fleet[position].sequences() > 0;
         if own != GatewayUsage::default() {
             uses.insert(id, own);
         }
@@ -78,8 +79,8 @@ pub(super) fn finish_exchange(state: &mut State, now: Time, reply: ExchangeReply
         backend.require_lease().accept_grant(grant);
     }
     for announcement in store.finish_exchange(now, reply) {
-        let Some(slot) = fleet.slot(announcement.event.backend()) else { continue };
-        fleet[slot].mirror(now, &announcement);
+        let Some(position) = fleet.position(announcement.event.backend()) else { continue };
+        fleet[position].mirror(now, &announcement);
         match announcement.event {
             SiblingEvent::Placed { backend, session: Some(session), .. } => {
                 affinity.set_session_backend(session, backend)

@@ -10,7 +10,7 @@ use super::admit::ObservedCounts;
 use super::state::State;
 use crate::backend::Backend;
 use crate::fleet::Model;
-use crate::ids::{BackendSlot, ModelId};
+use crate::ids::{BackendIndex, ModelId};
 use crate::time::Time;
 
 #[derive(Debug, Serialize)]
@@ -57,14 +57,14 @@ pub struct BackendSnapshot {
 }
 
 pub(super) fn snapshot(state: &State, observed: ObservedCounts, now: Time) -> Snapshot {
-    let mut queued: BTreeMap<BackendSlot, usize> = BTreeMap::new();
+    let mut queued: BTreeMap<BackendIndex, usize> = BTreeMap::new();
     let mut queued_by_pool = BTreeMap::new();
     for lane in state.queue.lane_sizes() {
         *queued_by_pool.entry(lane.pool).or_insert(0) += lane.jobs;
     }
     for (pool, jobs) in queued_by_pool {
-        for &slot in state.fleet.pool(pool).iter().flat_map(|pool| &pool.backends) {
-            *queued.entry(slot).or_default() += jobs;
+        for &position in state.fleet.pool(pool).iter().flat_map(|pool| &pool.backends) {
+            *queued.entry(position).or_default() += jobs;
         }
     }
     let backends = state.fleet.iter_configured();
@@ -73,7 +73,9 @@ pub(super) fn snapshot(state: &State, observed: ObservedCounts, now: Time) -> Sn
         queued_requests: state.queue.len(),
         queued_bytes: state.queue.body_bytes(),
         backends: backends
-            .map(|(slot, backend)| describe_backend(backend, queued.get(&slot).copied().unwrap_or(0), now))
+            .map(|(position, backend)| {
+                describe_backend(backend, queued.get(&position).copied().unwrap_or(0), now)
+            })
             .collect(),
         estimate_error: models()
             .filter_map(|(_, model)| Some((model.name().to_owned(), model.estimator().error()?)))

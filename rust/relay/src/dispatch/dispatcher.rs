@@ -178,12 +178,12 @@ impl<B: Clone> Dispatcher<B> {
 
 /// What the control plane uses too. Each method is the [`Scheduler`]'s of the same name, at the present time.
 impl<B> Dispatcher<B> {
-    pub fn set_healthy(&self, backend: BackendId, healthy: bool) {
-        self.update(|scheduler, now| scheduler.set_healthy(now, backend, healthy));
+    pub fn set_reported_up(&self, backend: BackendId, healthy: bool) {
+        self.update(|scheduler, now| scheduler.set_reported_up(now, backend, healthy));
     }
 
-    pub fn note_restart(&self, backend: BackendId) {
-        self.update(|scheduler, now| scheduler.note_restart(now, backend));
+    pub fn note_process_gone(&self, backend: BackendId) {
+        self.update(|scheduler, now| scheduler.note_process_gone(now, backend));
     }
 
     pub fn report_load(&self, backend: BackendId, load: EngineLoad) {

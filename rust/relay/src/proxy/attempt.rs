@@ -307,9 +307,9 @@ impl Attempt {
             Settlement::Unserved => self.settle(Reservation::unserved),
             Settlement::Unreachable | Settlement::ProcessGone => {
                 self.settle(Reservation::unserved);
-                services.dispatcher.set_healthy(self.backend.id, false);
+                services.dispatcher.set_reported_up(self.backend.id, false);
                 if verdict.settlement == Settlement::ProcessGone {
-                    services.dispatcher.note_restart(self.backend.id);
+                    services.dispatcher.note_process_gone(self.backend.id);
                 }
             }
         }

@@ -55,7 +55,7 @@ impl Forwarder<'_> {
         let mut suspect = None;
         services.retry_budget.deposit_for_request();
         loop {
-            let admitted = match (self.admit(job, message).await, last_failure.take()) {
+            let admitted = match (self.wait_for_admission(job, message).await, last_failure.take()) {
                 (Ok(admitted), _) => admitted,
                 (Err(Refusal::NoBackend), Some(failure)) => return failure,
                 (Err(refusal), _) => return Err(Error::refused(refusal, job.request.model.as_deref())),
@@ -109,7 +109,7 @@ impl Forwarder<'_> {
     }
 
     /// Submits the job, and waits in the queue if it has to.
-    async fn admit(
+    async fn wait_for_admission(
         &mut self,
         job: &mut Job,
         message: &Message,
