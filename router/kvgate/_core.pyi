@@ -54,14 +54,14 @@ class Gateway:
     def set_backends(self, backends: list[BackendConfig]) -> None:
         """Replaces all the backends, or none if it raises. One whose name stays keeps its ledger."""
 
-    def set_reported_up(self, name: str, healthy: bool) -> None:
+    def set_reported_up(self, name: str, is_up: bool) -> None:
         """Puts a backend in or out of service, according to its probes and drains."""
 
     def silent_seconds(self, name: str) -> float | None:
         """The time since the backend was last seen to generate a token, for any client."""
 
     def note_process_gone(self, name: str) -> None:
-        """Says that the backend has lost its prefix cache."""
+        """Says that the engine's process has died or been replaced, so its prefix cache is gone."""
 
     def report_load(self, name: str, load: EngineLoad) -> None:
         """Passes on one scrape of the backend's metrics."""

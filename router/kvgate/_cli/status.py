@@ -73,7 +73,7 @@ def _fetch(http: httpx.Client) -> dict[str, Any]:
 
 def _render(state: dict[str, Any]) -> Group:
     """A backend that has never passed a probe lacks the ledger's fields, hence each `get`."""
-    rows = table("Replica", "Health", "KV tokens", "Held", "In use", "In flight", "Queued", "Hits")
+    rows = table("Replica", "Health", "KV tokens", "Charged", "In use", "In flight", "Queued", "Hits")
     notes = []
     for backend in state["backends"]:
         name, budget = backend["name"].removeprefix("http://"), backend.get("kv_budget_tokens")
@@ -94,7 +94,7 @@ def _render(state: dict[str, Any]) -> Group:
         elif budget is None:
             notes.append(f"{name}: its KV capacity is unknown, so it has no cap. Set --kv-tokens.")
     legend = (
-        "Held: KV reserved by the gateway. In use: by the engine's count. ~ is predicted.\n"
+        "Charged: in the gateway's ledger. In use: by the engine's count. ~ is predicted.\n"
         f"{state['queued_requests']:,} queued in all; each shows at every replica that could take it."
     )
     return Group(rows, *(Text(note, "yellow") for note in notes), Text(legend, "dim"))

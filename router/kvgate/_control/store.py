@@ -74,7 +74,7 @@ class Store:
                 except Exception as error:
                     if type(error) not in logged_errors:
                         log.warning(
-                            "the state store is out of reach, so this gateway keeps to an even share: %s",
+                            "the state store is out of reach, so this gateway keeps to an even part: %s",
                             _without_password(error),
                         )
                     logged_errors.add(type(error))

@@ -28,10 +28,10 @@ pub enum Admission {
     Predictive,
     /// Reserve all the output that it may produce.
     Strict,
-    /// Keep the ledger, but send every request at once.
-    Off,
     /// As `Off`, and count the requests that `Predictive` would have held or refused.
     Observe,
+    /// Keep the ledger, but send every request at once.
+    Off,
 }
 
 impl Admission {
@@ -40,7 +40,7 @@ impl Admission {
     }
 }
 
-/// A waiting request is served before all of a lower priority. In the order of this type, `High` is least.
+/// Room is offered to a waiting request before any of a lower priority. `High` sorts first.
 #[derive(
     Clone,
     Copy,

@@ -57,8 +57,8 @@ impl Gateway {
         self.inner.set_backends(from_python(backends)?).map_err(value_error)
     }
 
-    fn set_reported_up(&self, name: &str, healthy: bool) {
-        self.inner.dispatcher().set_reported_up(BackendId::named(name), healthy);
+    fn set_reported_up(&self, name: &str, is_up: bool) {
+        self.inner.dispatcher().set_reported_up(BackendId::named(name), is_up);
     }
 
     fn note_process_gone(&self, name: &str) {

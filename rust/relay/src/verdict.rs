@@ -81,7 +81,7 @@ pub(crate) enum Settlement {
     Finished,
     /// The gateway hung up. The charge stays until the engine will have noticed.
     Abandoned,
-    /// The engine is not working on it, and is not blamed.
+    /// The engine is not working on it, and is not blamed yet. It may be later: see [`Next::Serve`].
     Unserved,
     /// As `Unserved`, and the backend is out of service until a probe passes.
     Unreachable,
@@ -221,7 +221,9 @@ fn next_for_inference(outcome: Outcome, must_have_route: bool, previous: Previou
             400 => Next::CheckOverflow,
             _ => serve_or_pass_on(http_status),
         },
-        _ => Next::PassOn,
+        // The client has waited minutes already, and the engine may still be working on the request.
+        Outcome::EngineStalled | Outcome::TimedOut | Outcome::TimedOutAfterLastEvent => Next::PassOn,
+        Outcome::ErrorEvent | Outcome::Completed | Outcome::ClientLeft => Next::PassOn,
     }
 }
 

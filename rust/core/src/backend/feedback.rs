@@ -1,8 +1,8 @@
 //! Corrects the ledger with what an engine reports of itself.
 //!
 //! The ledger knows only the requests that went through kvgate, and only by estimate. The engine's metrics
-//! show the rest: traffic that bypasses the gateway, preemptions, and a queue inside the engine. If the reports
-//! stop or freeze, the corrections to memory and to the queue lapse, and the ledger goes on alone.
+//! show the rest: traffic that bypasses the gateway, preemptions, and a queue inside the engine. If the
+//! reports stop or freeze, the corrections to memory and to the queue lapse, and the ledger goes on alone.
 
 use serde::Deserialize;
 
@@ -14,8 +14,8 @@ const FRESH_SECONDS: f64 = 3.5;
 /// lasting difference between them means anything.
 const GAIN: f64 = 0.4;
 
-/// Each report of new preemptions withholds this fraction of the budget, up to the maximum. Each report without
-/// any shrinks what is withheld by the decay.
+/// Each report of new preemptions withholds this fraction of the budget, up to the maximum. Each report
+/// without any shrinks what is withheld by the decay.
 const HEADROOM_STEP_FRACTION: f64 = 0.01;
 const MAX_HEADROOM_FRACTION: f64 = 0.05;
 const HEADROOM_DECAY: f64 = 0.9;
@@ -88,8 +88,8 @@ impl EngineFeedback {
         self.reported_at.map(|at| now - at)
     }
 
-    /// How much of `budget` the ledger may fill, given unexplained use and recent preemptions. With a discount
-    /// this can be more than the budget.
+    /// How much of `budget` the ledger may fill, given unexplained use and recent preemptions. With a
+    /// discount this can be more than the budget.
     pub fn usable_budget(&self, now: Time, budget: u64) -> u64 {
         if !self.is_fresh(now) {
             return budget;
@@ -107,7 +107,8 @@ impl EngineFeedback {
         self.inferred_max_running.map(|limit| limit + tolerated_waiting(limit))
     }
 
-    /// Whether the engine has a queue of this gateway's requests, which `sequences` in flight would not shorten.
+    /// Whether the engine has a queue of this gateway's requests, which `sequences` in flight would not
+    /// shorten.
     pub fn is_queueing_at(&self, now: Time, sequences: u32) -> bool {
         self.is_fresh(now) && self.sequence_cap.is_some_and(|cap| sequences >= cap)
     }

@@ -1,8 +1,9 @@
 //! Whether a backend may be given requests.
 //!
-//! Two things decide that. The control plane's probes say whether the backend is up. The outcomes of its
-//! requests drive outlier ejection with slow start, as in Envoy: a backend whose requests keep failing is taken
-//! out of service for a time, then tried with one request at a time, and then brought back gradually.
+//! Two things decide that. The backend is reported to be up or down: down by a failed probe, a drain or the
+//! relay's failure to connect, and up only by `router/kvgate/_control/replica.py`. And the outcomes of its
+//! requests drive outlier ejection with slow start, as in Envoy: a backend whose requests keep failing is
+//! taken out of service for a time, then tried with one request at a time, and then brought back gradually.
 
 use crate::time::Time;
 
@@ -34,7 +35,7 @@ enum Stage {
 
 #[derive(Debug, Default)]
 pub(crate) struct Health {
-    /// Set while the control plane has the backend out of service: its probes fail, or it is draining.
+    /// Set while the backend is reported to be down.
     down_since: Option<Time>,
     stage: Stage,
     consecutive_failures: u32,
@@ -46,6 +47,7 @@ pub(crate) struct Health {
 }
 
 impl Health {
+    /// Reported to be up, and not ejected.
     pub fn is_healthy(&self) -> bool {
         self.down_since.is_none() && !self.is_ejected()
     }
@@ -75,7 +77,6 @@ impl Health {
         stage_allows && now >= self.busy_until
     }
 
-    /// Takes the control plane's word on whether the backend is up.
     pub fn set_reported_up(&mut self, is_up: bool, now: Time) {
         if !is_up {
             self.down_since.get_or_insert(now);

@@ -3,7 +3,8 @@
 use crate::predict::SpeedModel;
 use crate::time::Time;
 
-/// Time that was not used for prefill is saved up for this many decode steps: about the life of a short reply.
+/// Time that was not used for prefill is saved up for this many decode steps: about the life of a short
+/// reply.
 const BURST_STEPS: f64 = 50.0;
 
 /// A leaky bucket of the backend's time. Each admission uses some up, and the next must wait until then.

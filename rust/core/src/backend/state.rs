@@ -258,8 +258,8 @@ impl Backend {
         self.flights[position.0].checkpoint = self.checkpoint(at);
     }
 
-    /// A reply that is not streamed shows nothing until it ends, so its output is advanced by the learned speed.
-    /// Returns the flights that were advanced, each of which is then due for [`Self::recharge`].
+    /// A reply that is not streamed shows nothing until it ends, so its output is advanced by the learned
+    /// speed. Returns the flights that were advanced, each of which is then due for [`Self::recharge`].
     pub fn presume_output(&mut self, now: Time) -> Vec<FlightIndex> {
         let elapsed = now - self.output_presumed_at;
         if elapsed < PRESUME_INTERVAL_SECONDS {

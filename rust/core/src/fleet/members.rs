@@ -18,14 +18,15 @@ pub(crate) struct Pool {
     pub backends: Vec<BackendIndex>,
     /// The base model of its first backend.
     pub model: ModelId,
-    /// Set if the name is not the base model's. An alias cannot be told from a LoRA adapter, and counts as one.
+    /// Set if the name is not the base model's. An alias cannot be told from a LoRA adapter, and counts as
+    /// one.
     pub adapter: Option<AdapterId>,
 }
 
 /// All backends, by position, by id and by pool.
 ///
-/// A backend that is no longer configured is *retired*. It is in no pool, and stays only until its last flight
-/// has been released.
+/// A backend that is no longer configured is *retired*. It is in no pool, and stays only until its last
+/// flight has been released.
 #[derive(Default)]
 pub(crate) struct Fleet {
     backends: Slab<Backend>,

@@ -14,7 +14,8 @@ const BYTES_PER_FURTHER_PROMPT: usize = 300;
 #[derive(Clone, Debug)]
 pub struct Job {
     pub request: Arc<Request>,
-    /// Stays the same over retries, so that a retry keeps its place in the queue and its deadline.
+    /// Stays the same over retries, so that a retry keeps its place in the queue. A retry loses its TTFT
+    /// target, though, and only the queue's time limit applies to it.
     pub arrived: Time,
     /// What it counts towards [`Config::queue_bytes`](crate::Config::queue_bytes) while it waits.
     pub body_bytes: usize,
@@ -23,7 +24,8 @@ pub struct Job {
     pub share: f64,
     pub priority: Priority,
     pub session: Option<SessionId>,
-    /// The backends on which an attempt has failed. The job is placed on another one.
+    /// The backends on which an attempt has failed. The job is placed on another one, unless all
+    /// the others go down while it waits.
     pub failed_backends: Vec<BackendId>,
     pub engine_count: EngineCount,
 }

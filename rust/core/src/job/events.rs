@@ -36,7 +36,8 @@ pub enum Fault {
 pub(crate) enum FlightEnd {
     /// The engine never got the request, or rejected it without working on it.
     Unserved,
-    /// The client left. The engine works on until it notices.
+    /// The gateway hung up, because the client left or a deadline passed. The engine works on until it
+    /// notices.
     Abandoned,
     Failed(Fault),
     Finished {

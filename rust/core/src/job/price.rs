@@ -6,8 +6,8 @@ use crate::predict::TokenEstimator;
 use crate::prefix::PieceChain;
 use crate::request::Request;
 
-/// The fraction of an estimate's margin that is charged, other than under strict admission. The errors of many
-/// prompts mostly cancel, and predictive admission accepts a rare preemption anyway.
+/// The fraction of an estimate's margin that is charged, other than under strict admission. The errors of
+/// many prompts mostly cancel, and predictive admission accepts a rare preemption anyway.
 const PREDICTIVE_MARGIN_FRACTION: f64 = 0.5;
 /// A single prompt strays much further than the mean error, most of all in a script that is new to the
 /// estimator. So a prompt may be longer than estimated by this fraction, plus this many times its margin.

@@ -48,6 +48,7 @@ pub struct Placement {
 /// A job's charge on one backend's ledger. Keep it until the reply's last byte.
 ///
 /// The charge is released when this is dropped, so success, failure and a client's leaving all take one path.
+/// If the engine may still be running the request, the release comes once it will have noticed the hang-up.
 /// [`Self::finish`], [`Self::fail`] and [`Self::unserved`] only say first how the request ended.
 #[must_use = "dropping a reservation refunds its tokens"]
 pub struct Reservation {
@@ -100,7 +101,7 @@ impl Reservation {
         self.end = FlightEnd::Finished { at, usage };
     }
 
-    /// The backend failed the request, which counts against its health.
+    /// The backend failed the request, which counts against its health. [`Fault::Busy`] only pauses it.
     pub fn fail(mut self, fault: Fault) {
         self.end = FlightEnd::Failed(fault);
     }

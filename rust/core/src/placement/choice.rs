@@ -14,7 +14,8 @@ const MAX_STALLED_SEQUENCES: u32 = 32;
 
 pub(crate) enum Choice {
     Admit(Offer),
-    /// This is the best offer, once the lease for it has come. Taking a worse one would save only milliseconds.
+    /// This is the best offer, once the lease for it has come. Taking a worse one would save only
+    /// milliseconds.
     WaitForLease(Offer),
     /// If memory is what the job lacks, `closest_to_fitting` is the backend that lacks least.
     Wait {
@@ -56,8 +57,9 @@ pub(crate) fn choose(
 
 /// Whether the job should wait for the `warm` backend, which has its prefix, rather than take `other`.
 ///
-/// It waits until the wait has cost as much as moving would: the extra prefill, times the sequences which that
-/// would stall. Moving sooner copies prefixes all over the fleet, just when it has no time or room for them.
+/// It waits until the wait has cost as much as moving would: the extra prefill, times the sequences which
+/// that would stall. Moving sooner copies prefixes all over the fleet, just when it has no time or room for
+/// them.
 fn is_worth_waiting(
     conditions: &Conditions,
     fleet: &Fleet,

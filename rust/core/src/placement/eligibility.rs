@@ -5,8 +5,8 @@ use crate::fleet::{Affinity, Fleet, Pool};
 use crate::ids::{BackendId, BackendIndex};
 use crate::queue::Waiter;
 
-/// Fills `eligible` with the healthy backends that have not failed the job and are large enough for it. If its
-/// stored response or its session is on one of them, that one alone is eligible.
+/// Fills `eligible` with the healthy backends that have not failed the job and are large enough for it. If
+/// its stored response or its session is on one of them, that one alone is eligible.
 pub(crate) fn find_eligible(
     fleet: &Fleet,
     pool: &Pool,

@@ -22,8 +22,8 @@ const TOKEN_GAP_USED_FRACTION: f64 = 0.88;
 const MIN_TOKEN_GAP_STEPS: f64 = 1.6;
 /// However slow decoding is, prefill gets this fraction of a backend's time.
 const MIN_PREFILL_FRACTION: f64 = 0.15;
-/// Between sibling gateways, each second since a job's effective arrival lets it start this many seconds early,
-/// up to this fraction of the pacer's burst.
+/// Between sibling gateways, each second since a job's effective arrival lets it start this many seconds
+/// early, up to this fraction of the pacer's burst.
 const HEAD_START_PER_SECOND_WAITED: f64 = 0.25;
 const MAX_HEAD_START_BURST_FRACTION: f64 = 0.6;
 
@@ -70,8 +70,8 @@ impl Conditions<'_> {
             && !has_its_adapter
     }
 
-    /// Whether a job would meet its TTFT target on the backend, and leave the running streams their token gap.
-    /// A job with no target always does.
+    /// Whether a job would meet its TTFT target on the backend, and leave the running streams their token
+    /// gap. A job with no target always does.
     pub(super) fn meets_targets(&self, backend: &Backend, waiter: &Waiter, uncached_tokens: u64) -> bool {
         let Some(target) = waiter.target else { return true };
         let first_token =
@@ -82,9 +82,10 @@ impl Conditions<'_> {
         !(would_be_late || would_slow_streams && self.config.uses(Mechanism::Pacing))
     }
 
-    /// How early a job may take a paced backend's next turn, where sibling gateways compete for it. Their copies
-    /// of the pacer differ a little, and the gateway that is ahead would otherwise take every turn, even for a
-    /// costly job. A costly job's effective arrival lies in the future, so its head start is negative.
+    /// How early a job may take a paced backend's next turn, where sibling gateways compete for it. Their
+    /// copies of the pacer differ a little, and the gateway that is ahead would otherwise take every turn,
+    /// even for a costly job. A costly job's effective arrival lies in the future, so its head start is
+    /// negative.
     fn head_start_seconds(&self, backend: &Backend, waiter: &Waiter) -> f64 {
         if backend.lease().is_none() {
             return 0.0;

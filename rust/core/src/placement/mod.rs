@@ -1,6 +1,6 @@
 //! Chooses the backend for one waiting job, or finds that it should wait on. Nothing here changes a backend.
 //!
-//! 1. `eligibility` lists the backends that could ever run the job.
+//! 1. `eligibility` lists the healthy backends that the job may go to, whatever their load.
 //! 2. `offer` works out for each whether the job fits now, with the help of `gates`.
 //! 3. `score` puts a cost on each offer.
 //! 4. `choice` takes the cheapest that is admissible.

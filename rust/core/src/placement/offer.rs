@@ -22,8 +22,8 @@ pub(crate) struct Offer {
     pub meets_targets: bool,
     /// The backend's health allows another request, whether or not it has room.
     pub(super) health_allows: bool,
-    /// The KV tokens that would have to be freed for the job to fit. It is 0 if waiting for memory is not what
-    /// the job needs, and the maximum if another job has claimed the backend.
+    /// The KV tokens that would have to be freed for the job to fit. It is 0 if waiting for memory is not
+    /// what the job needs, and the maximum if another job has claimed the backend.
     pub(super) shortfall: u64,
     /// Lower is better. `score` fills it in, since it depends on the other offers too.
     pub(super) cost: f64,

@@ -11,8 +11,8 @@ use crate::config::{Mechanism, Policy};
 use crate::fleet::Fleet;
 use crate::queue::Waiter;
 
-/// Each token of prefill costs 1 for each running sequence that it stalls. It costs this much more for delaying
-/// the job itself, and for evicting something from the cache.
+/// Each token of prefill costs 1 for each running sequence that it stalls. It costs this much more for
+/// delaying the job itself, and for evicting something from the cache.
 const COST_PER_OWN_PREFILL_TOKEN: f64 = 3.0;
 /// The cost of sharing every decode step with one more sequence.
 const COST_PER_RUNNING_SEQUENCE: f64 = 30.0;
@@ -65,7 +65,8 @@ fn work_cost(
     cost
 }
 
-/// 1 for a backend that is about as fast as the fastest, or whose speed is not known yet; more for a slower one.
+/// 1 for a backend that is about as fast as the fastest, or whose speed is not known yet; more for a slower
+/// one.
 fn slowness(conditions: &Conditions, backend: &Backend, fastest_reference_seconds: f64) -> f64 {
     let seconds =
         backend.speed().reference_seconds().filter(|_| conditions.config.uses(Mechanism::LearnedSpeeds));

@@ -224,8 +224,8 @@ impl PrefixIndex {
         }
     }
 
-    /// Evicts until at most `tokens` are cached. As in the engines, the least recently used prefix goes first,
-    /// and a prefix loses its end before its start.
+    /// Evicts until at most `tokens` are cached. As in the engines, the least recently used prefix goes
+    /// first, and a prefix loses its end before its start.
     pub fn shrink(&mut self, tokens: u64) {
         let max_nodes = ((tokens + self.pinned) / MIN_TOKENS_PER_NODE) as usize + SPARE_NODES;
         while let Some(id) = self.oldest.filter(|_| self.cached > tokens || self.nodes.len() > max_nodes) {

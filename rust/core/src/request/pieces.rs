@@ -1,7 +1,8 @@
 //! Cuts a prompt into pieces of 128 bytes, each with a hash and counts of the kinds of character in it.
 //!
 //! The hashes stand in for the engine's block hashes in the prefix index, and the counts are what tokens are
-//! estimated from. Sibling gateways exchange the hashes, so how they are computed is part of the stored format.
+//! estimated from. Sibling gateways exchange the hashes, so how they are computed is part of the stored
+//! format.
 
 use std::ops::Range;
 

@@ -12,8 +12,8 @@ use crate::placement::{Choice, Conditions, Offer, choose, find_eligible};
 use crate::queue::{QueuePass, Visit, Waiter};
 use crate::time::Time;
 
-/// A job may claim a backend once it has waited this long; or, if it has a TTFT target, this fraction of that.
-/// A claim leaves memory idle, so it should be rare.
+/// A job may claim a backend once it has waited this long; or, if it has a TTFT target, this fraction of
+/// that. A claim leaves memory idle, so it should be rare.
 pub(super) const CLAIM_AFTER_SECONDS: f64 = 2.0;
 const CLAIM_AFTER_TARGET_FRACTION: f64 = 0.3;
 
@@ -91,7 +91,8 @@ impl QueueWalker {
         has_opening
     }
 
-    /// The offer that a job should take now, if any. A job that has to wait may claim a backend or ask for lease.
+    /// The offer that a job should take now, if any. A job that has to wait may claim a backend or ask for
+    /// lease.
     fn find_offer(&mut self, state: &mut State, now: Time, visit: Visit) -> Option<Offer> {
         let ticket = visit.ticket();
         let wanted = match self.choose_backend(state, now, visit)? {
@@ -134,8 +135,8 @@ impl QueueWalker {
         Some(choose(&conditions, &state.fleet, waiter, &mut self.offers))
     }
 
-    /// Lets the first job of a lane claim a backend, once it has long lacked memory. The backend then admits no
-    /// later job until this one fits. Small jobs would otherwise keep using up the memory as it is freed.
+    /// Lets the first job of a lane claim a backend, once it has long lacked memory. The backend then admits
+    /// no later job until this one fits. Small jobs would otherwise keep using up the memory as it is freed.
     fn claim(
         &mut self,
         state: &mut State,

@@ -17,7 +17,8 @@ const WAIT_ONLY_TARGET_FRACTION: f64 = 0.8;
 const QUEUE_DELAY_PER_PREFILL_SECOND: f64 = 30.0;
 
 pub enum Submitted {
-    /// The job's decision will come from [`Scheduler::step`](crate::Scheduler::step), often the very next one.
+    /// The job's decision will come from [`Scheduler::step`](crate::Scheduler::step), often the very next
+    /// one.
     Queued(Ticket),
     /// The prompt at position `prompt` is too near a limit to go by the estimate. Ask `backend` to count it,
     /// set [`Job::engine_count`], and submit the job again.
@@ -65,8 +66,8 @@ pub(super) fn submit(state: &mut State, now: Time, job: &Job) -> Result<Submitte
     Ok(Submitted::Queued(Ticket::new(queue.push(now, waiter), events.clone())))
 }
 
-/// Whether the engine has to count the longest prompt before the job is queued. Fails if that prompt is known to
-/// be over all of `limits`: nothing is refused on an estimate.
+/// Whether the engine has to count the longest prompt before the job is queued. Fails if that prompt is known
+/// to be over all of `limits`: nothing is refused on an estimate.
 fn needs_count(
     job: &Job,
     price: &Price,
@@ -85,7 +86,8 @@ fn needs_count(
             Ok(false)
         };
     }
-    // A count matters if it could put the prompt over the largest limit, or over one that the estimate is within.
+    // A count matters if it could put the prompt over the largest limit, or over one that the estimate is
+    // within.
     let is_in_doubt = |limit: PromptLimit| {
         limit.tokens < price.longest.worst_case_tokens
             && (limit.tokens == largest.tokens || limit.tokens >= tokens)

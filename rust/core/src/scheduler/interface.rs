@@ -104,22 +104,24 @@ impl Scheduler {
         self.state.config = config;
     }
 
-    /// Makes `specs` the fleet. A backend that stays keeps its ledger, even if its budget is now below what is
-    /// in use. One that goes gets no new jobs, and its running ones finish.
+    /// Makes `specs` the fleet. A backend that stays keeps its ledger, even if its budget is now below what
+    /// is in use. One that goes gets no new jobs, and its running ones finish.
     pub fn set_backends(&mut self, specs: Vec<BackendSpec>) {
         self.state.fleet.set_backends(specs);
         self.state.models.set_models(self.state.fleet.base_models());
         sharing::require_leases(&mut self.state);
     }
 
-    /// A backend that becomes healthy again goes through a slow start.
-    pub fn set_reported_up(&mut self, now: Time, id: BackendId, is_healthy: bool) {
+    /// Marks a backend as up or down. A failed probe, a drain or a failure to connect marks it down, and only
+    /// the control plane marks it up again, which begins a slow start. This does not end an ejection.
+    pub fn set_reported_up(&mut self, now: Time, id: BackendId, is_up: bool) {
         if let Some(position) = self.state.fleet.configured_position(id) {
-            self.state.fleet[position].health_mut().set_reported_up(is_healthy, now);
+            self.state.fleet[position].health_mut().set_reported_up(is_up, now);
         }
     }
 
-    /// The engine's process is a new one, with an empty cache.
+    /// Says that the engine process which had this gateway's requests and prefixes has gone: it has died, or
+    /// has been replaced. It is safe to say so repeatedly.
     pub fn note_process_gone(&mut self, now: Time, id: BackendId) {
         self.read_events(now);
         if let Some(position) = self.state.fleet.configured_position(id) {
@@ -136,8 +138,8 @@ impl Scheduler {
         }
     }
 
-    /// From here on, budgets are shared through a state store. No other gateway may ever have had this `name`,
-    /// and names must sort by the gateways' start times.
+    /// From here on, budgets are shared through a state store. No other gateway may ever have had this
+    /// `name`, and names must sort by the gateways' start times.
     pub fn join_siblings(&mut self, name: String) {
         self.state.store = Some(StoreLink::new(name));
         sharing::fall_back_if_store_is_down(&mut self.state, Time::START);

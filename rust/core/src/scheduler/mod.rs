@@ -1,4 +1,8 @@
 //! The [`Scheduler`], and one module for each thing that it does.
+//!
+//! In the order of a job's life: `intake` queues it, `dispatch` decides on it, `admit` charges it or `refuse`
+//! turns it away, and `progress` follows and releases it. Whether a job fits is worked out elsewhere, in
+//! `placement::Offer::new` and `Ledger::shortfall`.
 
 mod admit;
 mod dispatch;

@@ -6,7 +6,7 @@ use crate::job::Refusal;
 use crate::queue::Waiter;
 use crate::time::Time;
 
-/// Waiting jobs outlast the loss of every backend that could serve them for this long, in case of a restart.
+/// If every backend of a pool is down, its jobs wait this long for a restart, and are then refused.
 const STRANDED_AFTER_SECONDS: f64 = 60.0;
 
 /// What becomes of a job whose pool is gone, or has long been down.
@@ -30,7 +30,8 @@ pub(super) fn stranding(state: &State, now: Time, waiter: &Waiter) -> Option<Str
     }
 }
 
-/// Takes one job out of the queue: one whose deadline has passed, or else one for which the queue has no room.
+/// Takes one job out of the queue: one whose deadline has passed, or else one for which the queue has no
+/// room.
 pub(super) fn refuse_next(state: &mut State, now: Time) -> Option<(TicketId, Refusal)> {
     let State { config, queue, fleet, models, .. } = state;
     let expired = queue.expired(now);

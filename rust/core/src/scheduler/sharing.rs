@@ -17,7 +17,8 @@ const URGENT_INTERVAL_SECONDS: f64 = 0.005;
 const BUSY_INTERVAL_SECONDS: f64 = 0.02;
 const IDLE_INTERVAL_SECONDS: f64 = 0.1;
 
-/// Where budgets are shared, a backend that has just been added has an empty lease until the store grants one.
+/// Where budgets are shared, a backend that has just been added has an empty lease until the store grants
+/// one.
 pub(super) fn require_leases(state: &mut State) {
     if state.store.is_some() {
         state.fleet.iter_mut().for_each(|backend| _ = backend.require_lease());
@@ -109,11 +110,12 @@ fn urgency_by_backend(queue: &Queue, fleet: &Fleet, now: Time) -> BTreeMap<Backe
     urgencies
 }
 
-/// Whether a job has long lacked something that no lease counts: a sequence slot, or memory beside traffic that
-/// bypasses the gateways. A sibling sees its own requests end first, and would refill what they free for ever.
+/// Whether a job has long lacked something that no lease counts: a sequence slot, or memory beside traffic
+/// that bypasses the gateways. A sibling sees its own requests end first, and would refill what they free for
+/// ever.
 ///
-/// Recalling the siblings' leases idles the memory that is freed. So unlike a claim, it does not come sooner for
-/// a job with a TTFT target.
+/// Recalling the siblings' leases idles the memory that is freed. So unlike a claim, it does not come sooner
+/// for a job with a TTFT target.
 fn is_shut_out(waiter: &Waiter, backend: &Backend, now: Time) -> bool {
     let lacks_room = waiter.claim == Some(backend.id())
         || !backend.has_slots_for(1)

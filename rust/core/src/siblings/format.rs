@@ -120,7 +120,8 @@ pub struct ExchangeRequest {
 pub struct ExchangeReply {
     /// The store's clock, in milliseconds.
     pub time: i64,
-    /// The store did not know this gateway. If it has just lost its data, it knows none of the siblings either.
+    /// The store did not know this gateway. If it has just lost its data, it knows none of the siblings
+    /// either.
     pub is_new: bool,
     /// This gateway's lease on each backend, in KV tokens.
     pub grants: BTreeMap<BackendId, u64>,

@@ -31,7 +31,8 @@ pub(crate) struct Lease {
     last_wish: u64,
     deficit: Option<Deficit>,
     /// An effective arrival, and the time on the store's clock that the siblings were told for it. The offset
-    /// between the clocks wavers, and if that reordered two gateways' requests, each could wait for the other.
+    /// between the clocks wavers, and if that reordered two gateways' requests, each could wait for the
+    /// other.
     published_arrival: Option<(Time, i64)>,
 }
 
@@ -118,7 +119,8 @@ pub(super) fn fair_lease(budget: u64, gateways: &[GatewayUsage], own: usize) -> 
             granted = request.tokens.min(free);
         }
         if request.tokens > free {
-            // Room that is freed from now on is for that request, so the others may not refill what they free.
+            // Room that is freed from now on is for that request, so the others may not refill what they
+            // free.
             return if gateway == own || granted > 0 { gateways[own].charge + granted } else { 0 };
         }
         free -= request.tokens;

@@ -11,8 +11,8 @@ use crate::time::Time;
 /// A gateway trusts its leases for half their lifetime, so that it gives them up before the store can grant
 /// them to a sibling.
 const LEASE_TRUSTED_SECONDS: f64 = LEASE_TTL_SECONDS / 2.0;
-/// The most piece hashes in one exchange, about half a million tokens; and the most events. Further events are
-/// dropped, which costs a sibling a cache hit.
+/// The most piece hashes in one exchange, about half a million tokens; and the most events. Further events
+/// are dropped, which costs a sibling a cache hit.
 const MAX_OUTBOX_HASHES: usize = 16_384;
 const MAX_OUTBOX_EVENTS: usize = 16_384;
 /// A gateway that has never reached the store assumes that there are this many gateways.

@@ -1,8 +1,8 @@
 //! One budget for several gateways.
 //!
-//! Each gateway leases a part of each backend's budget from a state store. The store only makes sure that the
-//! leases never add up to more than the budget. Through the same store the gateways tell each other what they
-//! run, so each places requests as a single gateway would, a moment out of date.
+//! Each gateway leases a part of each backend's budget from a state store. The store lets a lease grow only
+//! while all leases fit in the budget. Through the same store the gateways tell each other what they run, so
+//! each places requests as a single gateway would, a moment out of date.
 //!
 //! The control plane does the talking. It calls `Scheduler::begin_exchange`, carries the result to the store,
 //! and passes the store's reply to `Scheduler::finish_exchange`.

@@ -178,8 +178,8 @@ impl<B: Clone> Dispatcher<B> {
 
 /// What the control plane uses too. Each method is the [`Scheduler`]'s of the same name, at the present time.
 impl<B> Dispatcher<B> {
-    pub fn set_reported_up(&self, backend: BackendId, healthy: bool) {
-        self.update(|scheduler, now| scheduler.set_reported_up(now, backend, healthy));
+    pub fn set_reported_up(&self, backend: BackendId, is_up: bool) {
+        self.update(|scheduler, now| scheduler.set_reported_up(now, backend, is_up));
     }
 
     pub fn note_process_gone(&self, backend: BackendId) {

@@ -66,13 +66,18 @@ impl Forwarder<'_> {
             let (backend, placement) = (admitted.backend.id, admitted.reservation.placement);
             let attempt = Attempt::admitted(admitted, &job.request, previous_response, self.context);
             let (attempt, Opening { mut answer, next }) = self.open(attempt, message).await;
+            if let (Ok(head), Some(tokens)) = (&mut answer, job.request.max_tokens)
+                && fittings > 0
+            {
+                head.headers.insert(headers::MAX_TOKENS, tokens.into());
+            }
             match next {
                 Next::Serve => {
                     if let Some(suspect) = suspect {
                         services.dispatcher.record_failure(suspect);
                     }
                     if let Ok(head) = &mut answer {
-                        describe_context(&mut head.headers, job, &placement, attempt.usage(), fittings > 0);
+                        describe_context(&mut head.headers, job, &placement, attempt.usage());
                     }
                     return answer;
                 }
@@ -221,15 +226,12 @@ impl Forwarder<'_> {
     }
 }
 
-/// Tells the client how much context its prompt left for output, and its output limit if that was lowered.
-fn describe_context(reply: &mut HeaderMap, job: &Job, placement: &Placement, usage: Usage, was_fitted: bool) {
+/// Tells the client how much context its prompt left for output.
+fn describe_context(reply: &mut HeaderMap, job: &Job, placement: &Placement, usage: Usage) {
     if let Some(context_tokens) = placement.context {
         // With several prompts, the engine's count is their sum.
         let counted = usage.prompt_tokens.filter(|_| job.request.prompts.len() == 1);
         let prompt_tokens = counted.map_or(placement.longest_prompt_tokens, u64::from);
         reply.insert(headers::CONTEXT_LEFT, context_tokens.saturating_sub(prompt_tokens).into());
-    }
-    if let Some(tokens) = job.request.max_tokens.filter(|_| was_fitted) {
-        reply.insert(headers::MAX_TOKENS, tokens.into());
     }
 }

@@ -1,6 +1,6 @@
-//! Recognises an engine's refusal of a prompt and an output limit that together exceed its context.
+//! Recognises an engine's rejection of a prompt and an output limit that together exceed its context.
 //!
-//! Engines differ on whether they refuse such a request or cut its output short. So the gateway never refuses
+//! Engines differ on whether they reject such a request or cut its output short. So the gateway never refuses
 //! one itself: it sends it, and looks into a 400.
 
 use std::sync::Arc;
@@ -49,7 +49,7 @@ impl Overflow {
         overflows.then_some(Self { prompt_index, prompt_tokens, output_limit, context_tokens })
     }
 
-    /// The largest output limit that may work: what the context leaves, and less than the one refused.
+    /// The largest output limit that may work: what the context leaves, and less than the one rejected.
     pub fn largest_output(&self) -> u64 {
         let left_in_context = self.context_tokens - u64::from(self.prompt_tokens);
         left_in_context.min(u64::from(self.output_limit).saturating_sub(1))

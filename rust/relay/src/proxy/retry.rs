@@ -65,7 +65,7 @@ impl RetryBudget {
     /// Pays for one retry, and returns false if the budget cannot.
     pub fn try_withdraw(&self, cause: RetryCause, now: Time) -> bool {
         // A replica that dies takes hundreds of requests down at once, and each must get its retry. So only
-        // the retries of what a live engine has refused are paid for.
+        // the retries of what a live engine has rejected are paid for.
         if matches!(cause, RetryCause::Unreached | RetryCause::Broken) {
             return true;
         }
