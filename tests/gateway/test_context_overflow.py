@@ -22,6 +22,16 @@ async def test_an_overflow_by_one_token_is_explained_or_fitted(served, sim, stre
     )
 
 
+async def test_a_lowered_output_limit_is_named_on_an_error_reply_too(served, engine):
+    async def reject(request, seen):
+        overflows = seen.json["max_tokens"] == 1024
+        return await (status(400, "over the context length") if overflows else status(422))(request, seen)
+
+    client = await served(await engine(reject, context=4096), fit_max_tokens=True)
+    reply = await client.post(prompt=ids(3073), max_tokens=1024)
+    assert (reply.status, reply.headers.get("x-kvgate-max-tokens")) == (422, "1023")
+
+
 async def test_another_refusal_near_the_limit_is_left_as_the_engine_wrote_it(served, engine):
     client = await served(await engine(status(400, "bad schema"), context=4096), fit_max_tokens=True)
     assert (await client.post(prompt=ids(3073), max_tokens=1024)).error["message"] == "bad schema"
