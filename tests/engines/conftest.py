@@ -23,9 +23,11 @@ ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
 }
+#: vLLM's KV cache is sized in blocks, so its tokens do not depend on the dtype. The bytes only have to hold
+#: the most blocks asked for: 160 blocks of this model take 113 MiB in bfloat16, and 225 MiB in float32.
 COMMANDS = {
     "vllm": "-m vllm.entrypoints.openai.api_server --model {model} --host 127.0.0.1 --port {port}"
-    " --dtype bfloat16 --enforce-eager --max-model-len 2048 --block-size 32"
+    " --dtype {dtype} --enforce-eager --max-model-len 2048 --block-size 32"
     " --kv-cache-memory-bytes 268435456 --num-gpu-blocks-override {blocks} --enable-prompt-tokens-details",
     "sglang": "-m sglang.launch_server --model-path {model} --host 127.0.0.1 --port {port}"
     " --nccl-port {other} --device cpu --attention-backend torch_native --disable-overlap-schedule"
@@ -45,14 +47,23 @@ class Engine:
         return int((found[1] or found[2]).replace(",", ""))
 
 
+def vllm_dtype():
+    """On a CPU without AVX-512, vLLM prefills about six times slower in bfloat16 than in float32."""
+    cpu_info = Path("/proc/cpuinfo")
+    has_avx512 = cpu_info.exists() and "avx512f" in cpu_info.read_text().split()
+    return "bfloat16" if has_avx512 else "float32"
+
+
 @contextlib.contextmanager
 def started(kind, log, blocks=None):
     home, port = Path(os.environ["ENGINES"]) / kind, free_port()
-    arguments = COMMANDS[kind].format(model=MODEL, port=port, other=free_port(), blocks=blocks).split()
+    command = COMMANDS[kind].format(
+        model=MODEL, port=port, other=free_port(), blocks=blocks, dtype=vllm_dtype()
+    )
     environment = os.environ | ENVIRONMENT | {"PYTHONPATH": str(home / "stub")}
     with log.open("w") as output:
         process = psutil.Popen(
-            [home / "bin/python", *arguments], stdout=output, stderr=subprocess.STDOUT, env=environment
+            [home / "bin/python", *command.split()], stdout=output, stderr=subprocess.STDOUT, env=environment
         )
     try:
         yield Engine(kind, f"http://127.0.0.1:{port}", log), process
