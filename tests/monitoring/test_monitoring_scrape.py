@@ -165,7 +165,7 @@ def test_the_dashboard_says_why_requests_were_refused(scraped):
 def test_the_dashboard_says_why_requests_were_slow(scraped):
     assert scraped.peaks("Wait for room, p95", "priority")["normal"] > 0.005
     assert scraped.peaks("Where requests wait")[None] > 0
-    assert max(scraped.peaks("KV budget held", "backend").values()) > 0.5
+    assert max(scraped.peaks("KV budget charged", "backend").values()) > 0.5
 
 
 def test_replicas_that_two_gateways_see_count_once(scraped):
@@ -174,7 +174,7 @@ def test_replicas_that_two_gateways_see_count_once(scraped):
 
 def test_what_is_not_known_of_a_replica_is_not_drawn(scraped):
     assert scraped.peaks("In service", "backend")[scraped.dead] == 0
-    for title in ("KV budget held", "KV cache in use, by the engine", "Preemptions", "Decode step"):
+    for title in ("KV budget charged", "KV cache in use, by the engine", "Preemptions", "Decode step"):
         assert scraped.peaks(title, "backend").keys() == scraped.replicas, title
 
 
