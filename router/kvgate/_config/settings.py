@@ -128,7 +128,7 @@ class Settings(_Section, BaseSettings, env_prefix="KVGATE_", env_ignore_empty=Tr
     ttft_target_by_priority: Annotated[dict[Priority, Seconds], NoFlag] = Field(
         {}, description="a TTFT target for each priority named, in place of the model's and of ttft_target"
     )
-    token_gap_target: Seconds = Field(
+    token_gap_target: Seconds | None = Field(
         _SCHEDULER["token_gap_target"],
         description="the mean time between tokens to keep for requests that have a TTFT target",
     )

@@ -18,7 +18,7 @@ class SchedulerConfig(TypedDict, total=False):
     queue_bytes: int
     queue_timeout: float
     ttft_targets: TtftTargets
-    token_gap_target: float
+    token_gap_target: float | None
     without: list[str]
 
 
@@ -87,3 +87,7 @@ class EngineLoad(TypedDict, total=False):
     kv_usage: float | None
     preemptions: int | None
     generated_tokens: int | None
+    prefill_seconds: float | None
+    prefill_tokens: float | None
+    decode_seconds: float | None
+    decode_steps: float | None

@@ -32,6 +32,8 @@ class Distribution(TypedDict):
 class GatewaySnapshot(TypedDict):
     queued_requests: int
     queued_bytes: int
+    queued_by_cause: dict[str, int]
+    wait_seconds: dict[str, float]
     backends: list[BackendSnapshot]
     estimate_error: dict[str, float | None]
     replica_demand: dict[str, float | None]

@@ -132,8 +132,9 @@ pub struct Config {
     /// The most seconds that a request may wait.
     pub queue_timeout: f64,
     pub ttft_targets: TtftTargets,
-    /// The mean seconds between tokens that requests with a TTFT target should keep.
-    pub token_gap_target: f64,
+    /// The mean seconds between tokens that requests with a TTFT target should keep. Without it,
+    /// nothing is paced.
+    pub token_gap_target: Option<f64>,
     /// Only replays set this.
     pub without: Vec<Mechanism>,
 }
@@ -147,7 +148,7 @@ impl Default for Config {
             queue_bytes: 2 << 30,
             queue_timeout: 1800.0,
             ttft_targets: TtftTargets::default(),
-            token_gap_target: 0.06,
+            token_gap_target: None,
             without: Vec::new(),
         }
     }

@@ -159,7 +159,7 @@ impl PoolId {
 
 /// A backend's position in the fleet's table: quicker than a [`BackendId`], but reused once the backend has
 /// gone. A backend stays in the table for as long as it has flights.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct BackendIndex(pub usize);
 
 /// A flight's position in its backend's table. It is reused once the flight has been released.

@@ -59,7 +59,10 @@ mod scheduler;
 pub use backend::EngineLoad;
 pub use config::{Admission, Config, Mechanism, Policy, Priority, TtftTargets};
 pub use ids::{BackendId, ResponseId, SessionId, TenantId, TicketId, stable_hash};
-pub use job::{EngineCount, Fault, Job, Placement, PlacementReason, Refusal, Reservation, Ticket, Usage};
+pub use job::{
+    EngineCount, Fault, Job, Placement, PlacementReason, Refusal, Reservation, Ticket, Usage, WaitCause,
+    WaitTimes,
+};
 pub use memory::{BackendSpec, CostModel};
 pub use prefix::{PieceChain, Pin, PrefixIndex, PrefixMatch};
 pub use request::{Feature, MAX_DEPTH, MAX_PROMPTS, Prompt, ReadError, Request, Route, read_request};

@@ -220,7 +220,11 @@ fn a_paced_backends_next_turn_goes_to_the_cheaper_request_on_either_gateway() {
         let mut pair = Pair::joined([spec("a", 200_000), spec("a", 200_000)]);
         for rig in &mut pair.rigs {
             let ttft_targets = TtftTargets { default: Some(1.0), ..TtftTargets::default() };
-            rig.scheduler.set_config(Config { ttft_targets, ..Config::default() });
+            rig.scheduler.set_config(Config {
+                ttft_targets,
+                token_gap_target: Some(0.06),
+                ..Config::default()
+            });
         }
         pair.rigs[0].send(&prompt(1, 20_000), 16);
         pair.run(0.04);

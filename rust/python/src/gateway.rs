@@ -73,7 +73,7 @@ impl Gateway {
     fn calibrate(&self, body: &[u8], chat: bool, tokens: u32) -> PyResult<()> {
         let request =
             read_request(if chat { Route::Chat } else { Route::Completions }, body).map_err(value_error)?;
-        self.inner.dispatcher().calibrate(&request, 0, tokens);
+        self.inner.dispatcher().calibrate(None, &request, 0, tokens);
         Ok(())
     }
 

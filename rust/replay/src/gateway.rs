@@ -79,7 +79,7 @@ impl VirtualGateway {
             self.decided.push(match decision.outcome {
                 Ok(mut reservation) => {
                     if reservation.wants_count {
-                        self.scheduler.calibrate(now, &job.request, 0, prompt_tokens);
+                        self.scheduler.calibrate(now, Some(job.tenant), &job.request, 0, prompt_tokens);
                     }
                     reservation.mark_sent();
                     let replica = self.backends.iter().position(|&id| id == reservation.backend);
@@ -116,7 +116,7 @@ impl Router for VirtualGateway {
         loop {
             match self.scheduler.submit(now, &job) {
                 Ok(Submitted::CountFirst { prompt, .. }) => {
-                    self.scheduler.calibrate(now, &job.request, prompt, prompt_tokens);
+                    self.scheduler.calibrate(now, Some(job.tenant), &job.request, prompt, prompt_tokens);
                     job.engine_count = EngineCount::Exact { prompt, tokens: prompt_tokens };
                 }
                 Ok(Submitted::Queued(ticket)) => {
@@ -164,6 +164,7 @@ impl Router for VirtualGateway {
             kv_usage: Some(scrape.kv_usage),
             preemptions: Some(scrape.preemptions),
             generated_tokens: Some(scrape.generated_tokens),
+            ..EngineLoad::default()
         };
         self.scheduler.report_load(time(now), self.backends[replica], load);
     }

@@ -44,6 +44,13 @@ pub struct EngineLoad {
     pub preemptions: Option<u64>,
     /// A total too. It shows that the report is alive when nothing else has changed.
     pub generated_tokens: Option<u64>,
+    /// Totals whose ratio is the engine's own measure of its prefill speed: the time spent, and the uncached
+    /// tokens computed in it.
+    pub prefill_seconds: Option<f64>,
+    pub prefill_tokens: Option<f64>,
+    /// Totals whose ratio is the mean time between two tokens of one sequence.
+    pub decode_seconds: Option<f64>,
+    pub decode_steps: Option<f64>,
 }
 
 /// What the gateway believed of the backend at the time of a scrape. Memory is in KV tokens.

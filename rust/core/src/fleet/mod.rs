@@ -3,6 +3,7 @@
 mod affinity;
 mod members;
 mod models;
+mod tokenizers;
 
 pub(crate) use affinity::Affinity;
 pub(crate) use members::{Fleet, Pool};

@@ -6,19 +6,16 @@ use std::ops::Range;
 use foldhash::HashMap;
 use lru::LruCache;
 
+use super::tokenizers::Tokenizers;
 use crate::ids::{ModelId, TenantId};
 use crate::job::Usage;
 use crate::math::RecentRate;
 use crate::predict::{OutputLengths, TokenEstimator};
-use crate::request::{Feature, Prompt, Request};
+use crate::request::Request;
 use crate::time::Time;
 
 /// How many estimates of output length are kept: one for each model, and one for each tenant of each model.
 const MAX_LENGTH_ESTIMATES: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
-/// How often the engine is asked to count a prompt, unless replies carry `usage` anyway: usually, and while
-/// the estimates are still uncertain.
-const COUNT_INTERVAL_SECONDS: f64 = 2.0;
-const UNCERTAIN_COUNT_INTERVAL_SECONDS: f64 = 0.2;
 /// The role, finish and usage events of a shorter stream would distort its tokens per event.
 const MIN_EVENTS_TO_LEARN_FROM: u32 = 16;
 /// How far one stream moves the running mean of tokens per event.
@@ -31,9 +28,7 @@ const MIN_ADMISSION_RATE: f64 = 0.01;
 #[derive(Default)]
 pub(crate) struct Model {
     name: String,
-    estimator: TokenEstimator,
-    /// When the estimator last got, or asked for, a count from the engine.
-    counted_at: Option<Time>,
+    pub tokenizers: Tokenizers,
     /// Speculative decoding puts several tokens in one event. Streams that carry `usage` show how many.
     tokens_per_event: Option<f64>,
     admissions: RecentRate,
@@ -44,10 +39,6 @@ pub(crate) struct Model {
 impl Model {
     pub fn name(&self) -> &str {
         &self.name
-    }
-
-    pub fn estimator(&self) -> &TokenEstimator {
-        &self.estimator
     }
 
     pub fn tokens_per_event(&self) -> Option<f64> {
@@ -67,28 +58,17 @@ impl Model {
         self.refusals.add(now, 1.0);
     }
 
-    /// Whether to have the engine count this request's prompt. If so, the count is taken to be on its way.
-    pub fn take_turn_to_count(&mut self, now: Time, request: &Request, is_uncertain: bool) -> bool {
-        let prompt = &request.prompts[0];
-        let can_teach = request.calibrates() && !prompt.is_exact() && prompt.total(Feature::Media) == 0;
-        let interval = if is_uncertain { UNCERTAIN_COUNT_INTERVAL_SECONDS } else { COUNT_INTERVAL_SECONDS };
-        let is_due = can_teach && self.counted_at.is_none_or(|at| now - at > interval);
-        if is_due {
-            self.counted_at = Some(now);
-        }
-        is_due
-    }
-
-    /// Learns that the engine counted `tokens` in `prompt`.
-    pub fn learn_from_count(&mut self, now: Time, prompt: &Prompt, tokens: u32) {
-        self.estimator.observe(prompt, tokens);
-        self.counted_at = Some(now);
-    }
-
     /// Learns from the `usage` of a finished reply that had `events` server-sent events.
-    pub fn learn_from_usage(&mut self, now: Time, request: &Request, events: u32, usage: Usage) {
+    pub fn learn_from_usage(
+        &mut self,
+        now: Time,
+        tenant: TenantId,
+        request: &Request,
+        events: u32,
+        usage: Usage,
+    ) {
         if let Some(tokens) = usage.prompt_tokens.filter(|_| request.calibrates()) {
-            self.learn_from_count(now, &request.prompts[0], tokens);
+            self.tokenizers.learn(now, Some(tenant), &request.prompts[0], tokens);
         }
         if let Some(tokens) = usage.output_tokens.filter(|_| events >= MIN_EVENTS_TO_LEARN_FROM) {
             let seen = (f64::from(tokens) / f64::from(events)).max(1.0);
@@ -123,8 +103,8 @@ impl Models {
     }
 
     /// Panics unless `id` is the base model of a pool.
-    pub fn estimator(&self, id: ModelId) -> &TokenEstimator {
-        self.models[&id].estimator()
+    pub fn estimator(&self, id: ModelId, tenant: TenantId) -> &TokenEstimator {
+        self.models[&id].tokenizers.estimator(tenant)
     }
 
     /// Makes these the models. One that stays keeps what has been learned of it.

@@ -6,6 +6,7 @@ mod price;
 mod refusal;
 mod reservation;
 mod ticket;
+mod wait;
 
 pub use description::{EngineCount, Job};
 pub(crate) use events::{EventQueue, FlightEnd, FlightEvent, StoredResponse, StreamProgress};
@@ -14,3 +15,4 @@ pub(crate) use price::Price;
 pub use refusal::Refusal;
 pub use reservation::{Placement, PlacementReason, Reservation};
 pub use ticket::Ticket;
+pub use wait::{WaitCause, WaitTimes};

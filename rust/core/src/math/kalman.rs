@@ -25,13 +25,9 @@ pub(crate) struct KalmanFit<const N: usize> {
 impl<const N: usize> KalmanFit<N> {
     pub fn new(priors: [Prior; N]) -> Self {
         let prior_variance = priors.map(|prior| prior.std_dev * prior.std_dev);
-        let mut covariance = [[0.0; N]; N];
-        for (i, row) in covariance.iter_mut().enumerate() {
-            row[i] = prior_variance[i];
-        }
         Self {
             weights: priors.map(|prior| prior.mean),
-            covariance,
+            covariance: diagonal(prior_variance),
             prior_variance,
             min_weights: priors.map(|prior| prior.min),
         }
@@ -43,6 +39,11 @@ impl<const N: usize> KalmanFit<N> {
 
     pub fn set_weights(&mut self, weights: [f64; N]) {
         self.weights = std::array::from_fn(|i| weights[i].max(self.min_weights[i]));
+    }
+
+    /// Keeps the weights, but makes them as uncertain as they were at the start.
+    pub fn reset_uncertainty(&mut self) {
+        self.covariance = diagonal(self.prior_variance);
     }
 
     pub fn predict(&self, features: &[f64; N]) -> f64 {
@@ -73,6 +74,10 @@ impl<const N: usize> KalmanFit<N> {
             }
         }
     }
+}
+
+fn diagonal<const N: usize>(values: [f64; N]) -> [[f64; N]; N] {
+    std::array::from_fn(|row| std::array::from_fn(|column| if row == column { values[row] } else { 0.0 }))
 }
 
 fn dot<const N: usize>(a: &[f64; N], b: &[f64; N]) -> f64 {

@@ -6,7 +6,7 @@ use super::score::{SIGNIFICANT_RATIO, score};
 use crate::config::{Mechanism, Policy};
 use crate::fleet::{Affinity, Fleet};
 use crate::ids::BackendIndex;
-use crate::job::PlacementReason;
+use crate::job::{PlacementReason, WaitCause};
 use crate::queue::Waiter;
 
 /// In weighing a wait against a move, a prefill is taken to stall at most this many sequences.
@@ -19,6 +19,7 @@ pub(crate) enum Choice {
     WaitForLease(Offer),
     /// If memory is what the job lacks, `closest_to_fitting` is the backend that lacks least.
     Wait {
+        cause: WaitCause,
         closest_to_fitting: Option<BackendIndex>,
     },
 }
@@ -36,21 +37,25 @@ pub(crate) fn choose(
         let last_flight = |offer: &Offer| fleet[offer.position].sent().last_flight;
         a.cost.total_cmp(&b.cost).then_with(|| last_flight(a).cmp(&last_flight(b)))
     };
-    let Some(cheapest) = offers.iter().min_by(by_cost) else {
-        return Choice::Wait { closest_to_fitting: None };
+    let Some(&cheapest) = offers.iter().min_by(by_cost) else {
+        return Choice::Wait { cause: WaitCause::Health, closest_to_fitting: None };
     };
     if !conditions.config.admission.holds_requests() {
         let allowed = offers.iter().filter(|offer| offer.health_allows).min_by(by_cost);
-        return Choice::Admit(*allowed.unwrap_or(cheapest));
+        return Choice::Admit(allowed.copied().unwrap_or(cheapest));
     }
-    let acceptable =
-        offers.iter().filter(|offer| !is_worth_waiting(conditions, fleet, waiter, cheapest, offer));
-    match acceptable.clone().filter(|offer| offer.is_admissible).min_by(by_cost) {
+    for offer in &mut *offers {
+        offer.is_acceptable = !is_worth_waiting(conditions, fleet, waiter, &cheapest, offer);
+    }
+    let acceptable = offers.iter().filter(|offer| offer.is_acceptable);
+    match acceptable.clone().filter(|offer| offer.is_admissible()).min_by(by_cost) {
         Some(best) if best.lease_deficit > 0 => Choice::WaitForLease(*best),
         Some(best) => Choice::Admit(*best),
         None => {
+            let could_go_elsewhere = offers.iter().any(Offer::is_admissible);
+            let cause = cheapest.obstacle.filter(|_| !could_go_elsewhere).unwrap_or(WaitCause::WarmReplica);
             let closest = acceptable.min_by_key(|offer| offer.shortfall).filter(|offer| offer.shortfall > 0);
-            Choice::Wait { closest_to_fitting: closest.map(|offer| offer.position) }
+            Choice::Wait { cause, closest_to_fitting: closest.map(|offer| offer.position) }
         }
     }
 }

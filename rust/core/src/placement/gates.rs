@@ -5,6 +5,7 @@
 
 use crate::backend::{Backend, Pacer};
 use crate::config::{Config, Mechanism};
+use crate::job::WaitCause;
 use crate::queue::Waiter;
 use crate::time::Time;
 
@@ -38,17 +39,27 @@ pub(crate) struct Conditions<'a> {
 }
 
 impl Conditions<'_> {
-    /// A quick test, with no prompt matched, of whether the backend might take any job of the waiter's pool.
-    pub fn has_an_opening(&self, backend: &Backend, waiter: &Waiter) -> bool {
-        backend.health().is_healthy()
-            && (!self.config.admission.holds_requests()
-                || backend.sequences() == 0
-                || backend.has_slots_for(1) && self.engine_is_ready(backend, waiter))
+    /// What keeps every job of the waiter's pool off the backend, if anything. This is a quick test, with no
+    /// prompt matched.
+    pub fn obstacle_to_any_job(&self, backend: &Backend, waiter: &Waiter) -> Option<WaitCause> {
+        if !backend.health().is_healthy() {
+            Some(WaitCause::Health)
+        } else if !self.config.admission.holds_requests() || backend.sequences() == 0 {
+            None
+        } else if !backend.has_slots_for(1) {
+            Some(WaitCause::Sequences)
+        } else {
+            self.obstacle_in_engine(backend, waiter)
+        }
     }
 
-    /// Whether the engine would start on the job soon, rather than keep it in a queue of its own.
-    pub(super) fn engine_is_ready(&self, backend: &Backend, waiter: &Waiter) -> bool {
-        !self.has_prefill_backlog(backend) && !self.engine_is_queueing(backend, waiter)
+    /// Why the engine would keep the job in a queue of its own, rather than start on it soon.
+    pub(super) fn obstacle_in_engine(&self, backend: &Backend, waiter: &Waiter) -> Option<WaitCause> {
+        if self.has_prefill_backlog(backend) {
+            Some(WaitCause::Prefill)
+        } else {
+            self.engine_is_queueing(backend, waiter).then_some(WaitCause::EngineQueue)
+        }
     }
 
     fn has_prefill_backlog(&self, backend: &Backend) -> bool {
@@ -70,16 +81,23 @@ impl Conditions<'_> {
             && !has_its_adapter
     }
 
-    /// Whether a job would meet its TTFT target on the backend, and leave the running streams their token
-    /// gap. A job with no target always does.
-    pub(super) fn meets_targets(&self, backend: &Backend, waiter: &Waiter, uncached_tokens: u64) -> bool {
-        let Some(target) = waiter.target else { return true };
+    /// Why a job with a TTFT target should not go to the backend now: it would miss that target there, or
+    /// cost the running streams their token gap.
+    pub(super) fn obstacle_to_targets(
+        &self,
+        backend: &Backend,
+        waiter: &Waiter,
+        uncached_tokens: u64,
+    ) -> Option<WaitCause> {
+        let target = waiter.target?;
         let first_token =
             backend.first_token_seconds(backend.backlog_tokens(self.now) + uncached_tokens as f64);
-        let would_be_late = !target.wait_only && self.now + first_token > waiter.job.arrived + target.seconds;
-        let would_slow_streams = !backend.pacer().allows(self.now + self.head_start_seconds(backend, waiter))
-            || backend.step_seconds() > token_gap_seconds(self.config, backend);
-        !(would_be_late || would_slow_streams && self.config.uses(Mechanism::Pacing))
+        if !target.wait_only && self.now + first_token > waiter.job.arrived + target.seconds {
+            return Some(WaitCause::Prefill);
+        }
+        let token_gap = token_gap_seconds(self.config, backend)?;
+        let is_too_soon = !backend.pacer().allows(self.now + self.head_start_seconds(backend, waiter));
+        (is_too_soon || backend.step_seconds() > token_gap).then_some(WaitCause::Pace)
     }
 
     /// How early a job may take a paced backend's next turn, where sibling gateways compete for it. Their
@@ -98,14 +116,16 @@ impl Conditions<'_> {
 /// The seconds by which a prefill of `uncached_tokens` moves the backend's pacer on. Prefill stalls decoding,
 /// so it may take only the fraction of time that still leaves running streams their token gap.
 pub(crate) fn pace_seconds(config: &Config, backend: &Backend, now: Time, uncached_tokens: u64) -> f64 {
-    let decode_fraction = backend.step_seconds() / token_gap_seconds(config, backend);
+    let Some(token_gap) = token_gap_seconds(config, backend) else { return 0.0 };
+    let decode_fraction = backend.step_seconds() / token_gap;
     let prefill_fraction = (1.0 - decode_fraction).max(MIN_PREFILL_FRACTION);
     let new_batches = f64::from(backend.prefill().starts_a_batch(now));
     backend.speed().stall_seconds(new_batches, uncached_tokens as f64) / prefill_fraction
 }
 
-/// The mean time between tokens that the pacer aims for on this backend.
-fn token_gap_seconds(config: &Config, backend: &Backend) -> f64 {
+/// The mean time between tokens that the pacer aims for on this backend, if anything is paced.
+fn token_gap_seconds(config: &Config, backend: &Backend) -> Option<f64> {
+    let target = config.token_gap_target.filter(|_| config.uses(Mechanism::Pacing))?;
     let achievable = MIN_TOKEN_GAP_STEPS * backend.speed().step_seconds(0.0);
-    TOKEN_GAP_USED_FRACTION * config.token_gap_target.max(achievable)
+    Some(TOKEN_GAP_USED_FRACTION * target.max(achievable))
 }

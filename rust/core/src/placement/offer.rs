@@ -4,6 +4,7 @@ use super::gates::Conditions;
 use crate::backend::{Backend, Demand};
 use crate::config::{Admission, Mechanism};
 use crate::ids::BackendIndex;
+use crate::job::WaitCause;
 use crate::memory::OutputForecast;
 use crate::prefix::PrefixMatch;
 use crate::queue::Waiter;
@@ -15,46 +16,62 @@ pub(crate) struct Offer {
     pub matched: PrefixMatch,
     /// The prompt tokens that the engine would have to prefill.
     pub uncached_tokens: u64,
-    /// The backend would take the job now, given enough lease.
-    pub is_admissible: bool,
+    /// `None` if the backend would take the job now, given enough lease.
+    pub obstacle: Option<WaitCause>,
+    /// The job would take this offer, rather than wait for a backend that has more of its prompt. `choice` fills
+    /// it in.
+    pub is_acceptable: bool,
     /// The further KV tokens of lease that this gateway needs for the job; 0 if it has enough.
     pub lease_deficit: u64,
     pub meets_targets: bool,
     /// The backend's health allows another request, whether or not it has room.
     pub(super) health_allows: bool,
     /// The KV tokens that would have to be freed for the job to fit. It is 0 if waiting for memory is not
-    /// what the job needs, and the maximum if another job has claimed the backend.
+    /// what the job needs, and the maximum if the backend is set aside for another job.
     pub(super) shortfall: u64,
     /// Lower is better. `score` fills it in, since it depends on the other offers too.
     pub(super) cost: f64,
 }
 
 impl Offer {
-    /// `is_claimed` says that the backend is being emptied for a job that is ahead of this one.
+    /// `set_aside` is given if the backend is kept for a job ahead of this one: it is what that job waits
+    /// for.
     pub fn new(
         conditions: &Conditions,
         waiter: &Waiter,
         forecast: &OutputForecast,
         position: BackendIndex,
         backend: &Backend,
-        is_claimed: bool,
+        set_aside: Option<WaitCause>,
     ) -> Self {
         let request = &*waiter.job.request;
         let demand =
             backend.ledger().demand(request, &waiter.price, &backend.output_reserve(forecast, request));
         let mut shortfall = memory_shortfall(conditions, backend, &demand);
         let mut lease_deficit = lease_deficit(backend, &demand);
+        let memory_cause = if shortfall > 0 { WaitCause::Memory } else { WaitCause::Lease };
         if conditions.leases_are_fixed {
             shortfall = shortfall.max(std::mem::take(&mut lease_deficit));
         }
         let has_slots = backend.has_slots_for(request.sequences());
         let health_allows = backend.health().allows_another(backend.sequences(), conditions.now);
-        let meets_targets = conditions.meets_targets(backend, waiter, demand.uncached_tokens);
-        // An idle backend takes one job whatever the estimates say, and the engine has the last word.
-        let has_room = backend.sequences() == 0
-            || shortfall == 0 && has_slots && meets_targets && conditions.engine_is_ready(backend, waiter);
+        let target_obstacle = conditions.obstacle_to_targets(backend, waiter, demand.uncached_tokens);
+        let obstacle = if set_aside.is_some() {
+            set_aside
+        } else if !health_allows {
+            Some(WaitCause::Health)
+        } else if backend.sequences() == 0 {
+            // An idle backend takes one job whatever the estimates say, and the engine has the last word.
+            None
+        } else if !has_slots {
+            Some(WaitCause::Sequences)
+        } else if shortfall > 0 {
+            Some(memory_cause)
+        } else {
+            target_obstacle.or_else(|| conditions.obstacle_in_engine(backend, waiter))
+        };
 
-        if is_claimed {
+        if set_aside.is_some() {
             shortfall = u64::MAX;
         } else if request.sequences() > 1 && !has_slots {
             // Single sequence slots come free in turn, but several at once have to be saved up, like memory.
@@ -64,13 +81,18 @@ impl Offer {
             position,
             matched: demand.matched,
             uncached_tokens: demand.uncached_tokens,
-            is_admissible: has_room && health_allows && !is_claimed,
+            obstacle,
+            is_acceptable: true,
             lease_deficit,
-            meets_targets,
+            meets_targets: target_obstacle.is_none(),
             health_allows,
             shortfall,
             cost: 0.0,
         }
+    }
+
+    pub fn is_admissible(&self) -> bool {
+        self.obstacle.is_none()
     }
 }
 

@@ -110,6 +110,13 @@ impl TokenEstimator {
         self.mean_relative_error += (error - self.mean_relative_error) * gain;
     }
 
+    /// A copy that predicts the same, but is as ready to learn as a new one.
+    pub fn for_other_text(&self) -> Self {
+        let mut copy = self.clone();
+        copy.fit.reset_uncertainty();
+        copy
+    }
+
     /// The recent mean relative error, once there has been a count to compare with.
     pub fn error(&self) -> Option<f64> {
         (self.samples > 0).then_some(self.mean_relative_error)

@@ -7,11 +7,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{Excluded, Included, Unbounded};
 
 use foldhash::HashMap;
+use strum::EnumCount;
 
 use super::fairness::TenantAccounts;
+use super::wait_clock::{JobClock, PoolClock};
 use super::waiter::{LaneId, Waiter};
 use crate::config::Priority;
 use crate::ids::{PoolId, TicketId};
+use crate::job::{WaitCause, WaitTimes};
 use crate::math::RecentRate;
 use crate::time::Time;
 
@@ -62,7 +65,7 @@ struct Lane {
     /// By effective arrival.
     jobs: BTreeSet<Timed>,
     estimated_tokens: u64,
-    /// This lane's entries in `Queue::heads` and `Queue::tails`.
+    /// This lane's entries in `PoolQueue::heads` and `Queue::tails`.
     listed: Option<(Turn, Tail)>,
 }
 
@@ -77,14 +80,21 @@ struct Entry {
     waiter: Waiter,
     /// What it added to its lane's total. The waiter's own price may be revised while it waits.
     estimated_tokens: u64,
+    clock: JobClock,
+}
+
+/// The part of the queue for one pool. It exists while any job waits for that pool.
+struct PoolQueue {
+    /// The first job of each lane.
+    heads: BTreeSet<Turn>,
+    clock: PoolClock,
 }
 
 /// All waiting jobs, indexed by order of service, by order of refusal and by deadline.
 pub(crate) struct Queue {
     entries: HashMap<TicketId, Entry>,
     lanes: BTreeMap<LaneId, Lane>,
-    /// For each pool, the first job of each of its lanes.
-    heads: BTreeMap<PoolId, BTreeSet<Turn>>,
+    pools: BTreeMap<PoolId, PoolQueue>,
     tails: BTreeSet<Tail>,
     deadlines: BTreeSet<Timed>,
     tenants: TenantAccounts,
@@ -92,6 +102,10 @@ pub(crate) struct Queue {
     last_ticket: TicketId,
     last_empty_at: Time,
     admissions: RecentRate,
+    /// The jobs that the latest pass gave a cause of their own.
+    with_own_cause: Vec<TicketId>,
+    /// Over all jobs that have left the queue.
+    total_waits: WaitTimes,
 }
 
 impl Queue {
@@ -99,7 +113,7 @@ impl Queue {
         Self {
             entries: HashMap::default(),
             lanes: BTreeMap::new(),
-            heads: BTreeMap::new(),
+            pools: BTreeMap::new(),
             tails: BTreeSet::new(),
             deadlines: BTreeSet::new(),
             tenants: TenantAccounts::default(),
@@ -107,6 +121,8 @@ impl Queue {
             last_ticket: TicketId::MIN,
             last_empty_at: Time::START,
             admissions: RecentRate::default(),
+            with_own_cause: Vec::new(),
+            total_waits: WaitTimes::default(),
         }
     }
 
@@ -149,6 +165,11 @@ impl Queue {
         }
         self.last_ticket = self.last_ticket.next();
         let (ticket, estimated_tokens) = (self.last_ticket, waiter.price.estimated_tokens);
+        let pool = self
+            .pools
+            .entry(waiter.lane.pool)
+            .or_insert_with(|| PoolQueue { heads: BTreeSet::new(), clock: PoolClock::new(now) });
+        let clock = JobClock::new(now, &pool.clock);
         self.tenants.job_entered(waiter.lane);
         self.body_bytes += waiter.job.body_bytes;
         let lane = self.lanes.entry(waiter.lane).or_default();
@@ -156,13 +177,15 @@ impl Queue {
         lane.estimated_tokens += estimated_tokens;
         self.relist(waiter.lane);
         self.deadlines.insert(Timed::new(waiter.deadline, ticket));
-        self.entries.insert(ticket, Entry { waiter, estimated_tokens });
+        self.entries.insert(ticket, Entry { waiter, estimated_tokens, clock });
         ticket
     }
 
     /// Takes out a job that has been refused or whose client has left.
-    pub fn remove(&mut self, ticket: TicketId) -> Option<Waiter> {
-        let Entry { waiter, estimated_tokens } = self.entries.remove(&ticket)?;
+    pub fn remove(&mut self, now: Time, ticket: TicketId) -> Option<(Waiter, WaitTimes)> {
+        let Entry { waiter, estimated_tokens, clock } = self.entries.remove(&ticket)?;
+        let waited = clock.read(now, &self.pools[&waiter.lane.pool].clock);
+        self.total_waits += waited;
         self.body_bytes -= waiter.job.body_bytes;
         self.deadlines.remove(&Timed::new(waiter.deadline, ticket));
         let lane = self.lanes.get_mut(&waiter.lane).expect("every waiting job is in a lane");
@@ -170,11 +193,11 @@ impl Queue {
         lane.estimated_tokens -= estimated_tokens;
         self.relist(waiter.lane);
         self.tenants.job_left(waiter.lane, self.lanes.len());
-        Some(waiter)
+        Some((waiter, waited))
     }
 
     /// Takes out a job that is being admitted, and charges its tenant for `work_tokens`.
-    pub fn remove_admitted(&mut self, now: Time, ticket: TicketId, work_tokens: u64) -> Waiter {
+    pub fn remove_admitted(&mut self, now: Time, ticket: TicketId, work_tokens: u64) -> (Waiter, WaitTimes) {
         let Waiter { job, lane, .. } = self.waiter(ticket);
         let (lane, work) = (*lane, (work_tokens as f64 / job.share).ceil() as u64);
         self.tenants.charge(lane, work);
@@ -189,7 +212,53 @@ impl Queue {
             }
             from = Excluded(other);
         }
-        self.remove(ticket).expect("the job is waiting")
+        self.remove(now, ticket).expect("the job is waiting")
+    }
+
+    /// Makes every job follow its pool's cause again. A pass begins with this.
+    pub fn clear_own_causes(&mut self, now: Time) {
+        for ticket in self.with_own_cause.drain(..) {
+            if let Some(Entry { waiter, clock, .. }) = self.entries.get_mut(&ticket) {
+                clock.set_cause(now, &self.pools[&waiter.lane.pool].clock, None);
+            }
+        }
+    }
+
+    /// Notes why a job is held. If it `is_first_in_pool`, that is the cause for those behind it too.
+    pub fn set_cause(&mut self, now: Time, ticket: TicketId, cause: WaitCause, is_first_in_pool: bool) {
+        let Entry { waiter, clock, .. } = self.entries.get_mut(&ticket).expect("the job is waiting");
+        let pool = &mut self.pools.get_mut(&waiter.lane.pool).expect("every job is in a pool").clock;
+        if is_first_in_pool {
+            pool.set_cause(now, cause);
+        } else if cause != pool.cause() {
+            clock.set_cause(now, pool, Some(cause));
+            self.with_own_cause.push(ticket);
+        }
+    }
+
+    pub fn wait_times(&self, now: Time, ticket: TicketId) -> Option<WaitTimes> {
+        let Entry { waiter, clock, .. } = self.entries.get(&ticket)?;
+        Some(clock.read(now, &self.pools[&waiter.lane.pool].clock))
+    }
+
+    pub fn total_waits(&self) -> WaitTimes {
+        self.total_waits
+    }
+
+    /// How many jobs are waiting for each cause, indexed by the cause.
+    pub fn jobs_by_cause(&self) -> [usize; WaitCause::COUNT] {
+        let mut jobs = [0; WaitCause::COUNT];
+        let pool_cause = |pool: PoolId| self.pools[&pool].clock.cause() as usize;
+        for lane in self.lane_sizes() {
+            jobs[pool_cause(lane.pool)] += lane.jobs;
+        }
+        for entry in self.with_own_cause.iter().filter_map(|ticket| self.entries.get(ticket)) {
+            if let Some(cause) = entry.clock.own_cause() {
+                jobs[pool_cause(entry.waiter.lane.pool)] -= 1;
+                jobs[cause as usize] += 1;
+            }
+        }
+        jobs
     }
 
     /// A job whose deadline has passed.
@@ -215,20 +284,20 @@ impl Queue {
     /// its tenant. They are sorted in that same order.
     pub fn most_urgent_of_each_pool(&self) -> impl Iterator<Item = &Waiter> {
         let most_urgent =
-            |heads: &BTreeSet<Turn>| heads.iter().map(|turn| (turn.priority, turn.arrival)).min();
-        let mut firsts: Vec<_> = self.heads.values().filter_map(most_urgent).collect();
+            |pool: &PoolQueue| pool.heads.iter().map(|turn| (turn.priority, turn.arrival)).min();
+        let mut firsts: Vec<_> = self.pools.values().filter_map(most_urgent).collect();
         firsts.sort_unstable();
         firsts.into_iter().map(|(_, arrival)| self.waiter(arrival.ticket))
     }
 
     pub(super) fn first_turn_of_each_pool(&self) -> impl Iterator<Item = Turn> {
-        self.heads.values().filter_map(|heads| heads.first().copied())
+        self.pools.values().filter_map(|pool| pool.heads.first().copied())
     }
 
     /// The first job of each lane of the same pool that comes after `turn`.
     pub(super) fn heads_after(&self, turn: Turn) -> impl Iterator<Item = Turn> {
-        let heads = self.heads.get(&turn.lane.pool).into_iter();
-        heads.flat_map(move |heads| heads.range((Excluded(turn), Unbounded))).copied()
+        let pool = self.pools.get(&turn.lane.pool).into_iter();
+        pool.flat_map(move |pool| pool.heads.range((Excluded(turn), Unbounded))).copied()
     }
 
     pub(super) fn next_in_lane(&self, turn: Turn) -> Option<Turn> {
@@ -239,7 +308,7 @@ impl Queue {
     /// Brings `heads` and `tails` up to date with a lane, and drops the lane if it is empty.
     fn relist(&mut self, id: LaneId) {
         let Some(lane) = self.lanes.get_mut(&id) else { return };
-        let heads = self.heads.entry(id.pool).or_default();
+        let heads = &mut self.pools.get_mut(&id.pool).expect("every lane is in a pool").heads;
         if let Some((head, tail)) = lane.listed.take() {
             heads.remove(&head);
             self.tails.remove(&tail);
@@ -247,7 +316,7 @@ impl Queue {
         let Some((&arrival, &last_arrival)) = lane.jobs.first().zip(lane.jobs.last()) else {
             self.lanes.remove(&id);
             if heads.is_empty() {
-                self.heads.remove(&id.pool);
+                self.pools.remove(&id.pool);
             }
             return;
         };

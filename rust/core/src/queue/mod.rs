@@ -3,6 +3,7 @@
 mod fairness;
 mod lanes;
 mod pass;
+mod wait_clock;
 mod waiter;
 
 pub(crate) use lanes::Queue;

@@ -11,7 +11,7 @@ use foldhash::HashSet;
 
 use super::lanes::{Queue, Turn};
 use super::waiter::LaneId;
-use crate::config::{Config, Mechanism};
+use crate::config::{Config, Mechanism, Priority};
 use crate::ids::{PoolId, TicketId};
 
 const MAX_HELD_JOBS_IN_A_LANE: usize = 32;
@@ -37,6 +37,15 @@ impl Visit {
 
     pub fn pool(self) -> PoolId {
         self.turn.lane.pool
+    }
+
+    pub fn priority(self) -> Priority {
+        self.turn.lane.priority
+    }
+
+    /// No job of its pool has been held before it in this pass.
+    pub fn is_first_in_pool(self) -> bool {
+        self.held_in_lane == 0 && self.held_lanes == 0
     }
 
     pub fn is_first_in_lane(self) -> bool {

@@ -4,7 +4,7 @@ use super::state::State;
 use crate::backend::{Backend, ExpectedHit, NewFlight};
 use crate::config::Admission;
 use crate::ids::{FlightKey, FlightNumber, TicketId};
-use crate::job::{Placement, PlacementReason, Reservation};
+use crate::job::{Placement, PlacementReason, Reservation, WaitTimes};
 use crate::memory::OutputForecast;
 use crate::placement::{Offer, pace_seconds, reason_for};
 use crate::queue::Waiter;
@@ -44,7 +44,7 @@ impl Admitter {
         ticket: TicketId,
         chosen: &Offer,
         offers: &[Offer],
-    ) -> Reservation {
+    ) -> (Reservation, WaitTimes) {
         let State { config, queue, fleet, models, affinity, .. } = state;
         let (waiter, backend) = (queue.waiter(ticket), &fleet[chosen.position]);
         if config.admission == Admission::Observe {
@@ -59,12 +59,12 @@ impl Admitter {
         let reserve = backend.output_reserve(&forecast, &request);
         // In observe mode nothing waits for the pacer, so charging it for a job that it would have held would
         // push it ever further ahead.
-        let is_paced = waiter.target.is_some() && chosen.is_admissible;
+        let is_paced = waiter.target.is_some() && chosen.is_admissible();
         let paced = if is_paced { pace_seconds(config, backend, now, chosen.uncached_tokens) } else { 0.0 };
 
         let expected_output = u64::from(reserve.expected_tokens()) * u64::from(request.sequences());
         let work_tokens = 1 + chosen.uncached_tokens + WORK_PER_OUTPUT_TOKEN * expected_output;
-        let Waiter { job, price, adapter, .. } = queue.remove_admitted(now, ticket, work_tokens);
+        let (Waiter { job, price, adapter, .. }, waited) = queue.remove_admitted(now, ticket, work_tokens);
 
         self.last_flight = self.last_flight.next();
         let (backend_id, number) = (backend.id(), self.last_flight);
@@ -84,7 +84,7 @@ impl Admitter {
         model.record_admission(now);
         let is_uncertain =
             charged_tokens(chosen) as f64 > UNCERTAIN_CHARGE_RATIO * price.estimated_tokens as f64;
-        let wants_count = model.take_turn_to_count(now, &job.request, is_uncertain);
+        let wants_count = model.tokenizers.take_turn_to_count(now, job.tenant, &job.request, is_uncertain);
 
         state.tell_siblings(|| SiblingEvent::Placed {
             backend: backend_id,
@@ -98,15 +98,15 @@ impl Admitter {
             session: job.session,
         });
         let key = FlightKey { backend: chosen.position, flight };
-        Reservation::new(backend_id, key, placement, wants_count, state.events.clone())
+        (Reservation::new(backend_id, key, placement, wants_count, state.events.clone()), waited)
     }
 
     fn count_observed(&mut self, waiter: &Waiter, backend: &Backend, offers: &[Offer]) {
         let is_too_long = waiter.job.request.truncate.is_none()
             && waiter.price.longest.estimated_tokens > backend.spec().prompt_limit().tokens;
-        if is_too_long || !offers.iter().any(|offer| offer.is_admissible || offer.meets_targets) {
+        if is_too_long || !offers.iter().any(|offer| offer.is_admissible() || offer.meets_targets) {
             self.observed.would_refuse += 1;
-        } else if !offers.iter().any(|offer| offer.is_admissible) {
+        } else if !offers.iter().any(|offer| offer.is_admissible()) {
             self.observed.would_queue += 1;
         }
     }

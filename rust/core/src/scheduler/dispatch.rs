@@ -3,10 +3,11 @@
 use super::admit::{Admitter, ObservedCounts};
 use super::progress::presume_output;
 use super::refuse::{Stranding, refuse_next, stranding};
+use super::set_aside::SetAside;
 use super::state::State;
 use crate::config::Mechanism;
 use crate::ids::{BackendIndex, TicketId};
-use crate::job::{Price, Refusal, Reservation};
+use crate::job::{Price, Refusal, Reservation, WaitCause, WaitTimes};
 use crate::memory::OutputForecast;
 use crate::placement::{Choice, Conditions, Offer, choose, find_eligible};
 use crate::queue::{QueuePass, Visit, Waiter};
@@ -21,14 +22,15 @@ const CLAIM_AFTER_TARGET_FRACTION: f64 = 0.3;
 pub struct Decision {
     pub ticket: TicketId,
     pub outcome: Result<Reservation, Refusal>,
+    /// How long the job was in the queue, by cause.
+    pub waited: WaitTimes,
 }
 
 /// Runs the passes over the queue. Its lists are kept from one pass to the next only to save allocations.
 #[derive(Default)]
 pub(super) struct QueueWalker {
     admitter: Admitter,
-    /// The backends that are being emptied for a job earlier in this pass.
-    claimed: Vec<BackendIndex>,
+    set_aside: SetAside,
     /// For the job in hand.
     eligible: Vec<BackendIndex>,
     offers: Vec<Offer>,
@@ -48,70 +50,101 @@ impl QueueWalker {
                 .filter_map(|backend| backend.lease_mut())
                 .for_each(|lease| lease.clear_deficit());
         }
-        self.claimed.clear();
+        self.set_aside.clear();
+        state.queue.clear_own_causes(now);
         let mut pass = QueuePass::new(&state.config, &state.queue);
         while let Some(visit) = pass.next() {
             let ticket = visit.ticket();
-            match stranding(state, now, state.queue.waiter(ticket)) {
+            let cause = match stranding(state, now, state.queue.waiter(ticket)) {
                 Some(Stranding::Refuse(refusal)) => {
-                    state.queue.remove(ticket);
-                    decisions.push(Decision { ticket, outcome: Err(refusal) });
+                    let (_, waited) = state.queue.remove(now, ticket).expect("the job is waiting");
+                    decisions.push(Decision { ticket, outcome: Err(refusal), waited });
                     pass.after_removal(&state.queue, visit);
+                    continue;
                 }
-                Some(Stranding::KeepWaiting) => pass.after_skipping_lane(&state.queue, visit),
-                None if !self.pool_has_an_opening(state, now, visit) => {}
-                None => match self.find_offer(state, now, visit) {
-                    Some(offer) => {
-                        let reservation = self.admitter.admit(state, now, ticket, &offer, &self.offers);
-                        decisions.push(Decision { ticket, outcome: Ok(reservation) });
-                        pass.after_removal(&state.queue, visit);
-                    }
-                    None => pass.after_hold(&state.queue, visit),
+                Some(Stranding::KeepWaiting) => {
+                    pass.after_skipping_lane(&state.queue, visit);
+                    WaitCause::Health
+                }
+                None => match self.obstacle_to_pool(state, now, visit) {
+                    Some(cause) => cause,
+                    None => match self.find_offer(state, now, visit) {
+                        Ok(offer) => {
+                            let (reservation, waited) =
+                                self.admitter.admit(state, now, ticket, &offer, &self.offers);
+                            decisions.push(Decision { ticket, outcome: Ok(reservation), waited });
+                            pass.after_removal(&state.queue, visit);
+                            continue;
+                        }
+                        Err(cause) => {
+                            pass.after_hold(&state.queue, visit);
+                            cause
+                        }
+                    },
                 },
-            }
+            };
+            state.queue.set_cause(now, ticket, cause, visit.is_first_in_pool());
         }
-        while let Some((ticket, refusal)) = refuse_next(state, now) {
-            decisions.push(Decision { ticket, outcome: Err(refusal) });
+        while let Some((ticket, refusal, waited)) = refuse_next(state, now) {
+            decisions.push(Decision { ticket, outcome: Err(refusal), waited });
         }
     }
 
-    /// Spares a saturated pool the matching of prompts that could not go anyway. It first brings the charges
-    /// of the pool's replies that are not streamed up to date.
-    fn pool_has_an_opening(&self, state: &mut State, now: Time, visit: Visit) -> bool {
+    /// If no backend of a pool can take any job, the cause. That spares a saturated pool the matching of
+    /// prompts which could not go anyway. First brings the charges of the pool's replies that are not
+    /// streamed up to date.
+    fn obstacle_to_pool(&self, state: &mut State, now: Time, visit: Visit) -> Option<WaitCause> {
         let member = |state: &State, nth: usize| state.fleet.pool(visit.pool())?.backends.get(nth).copied();
-        let (mut nth, mut has_opening) = (0, false);
+        // Of several causes the least is named, so `Health` only if no backend is in service.
+        let (mut nth, mut cause) = (0, Some(WaitCause::Health));
         while let Some(position) = member(state, nth) {
             presume_output(state, now, position);
-            has_opening = has_opening
-                || !self.claimed.contains(&position)
-                    && conditions(state, now)
-                        .has_an_opening(&state.fleet[position], state.queue.waiter(visit.ticket()));
+            if cause.is_some() {
+                let (backend, waiter) = (&state.fleet[position], state.queue.waiter(visit.ticket()));
+                let set_aside = self.set_aside.obstacle(position, visit.priority());
+                cause = cause
+                    .min(set_aside.or_else(|| conditions(state, now).obstacle_to_any_job(backend, waiter)));
+            }
             nth += 1;
         }
-        has_opening
+        cause
     }
 
-    /// The offer that a job should take now, if any. A job that has to wait may claim a backend or ask for
-    /// lease.
-    fn find_offer(&mut self, state: &mut State, now: Time, visit: Visit) -> Option<Offer> {
-        let ticket = visit.ticket();
-        let wanted = match self.choose_backend(state, now, visit)? {
-            Choice::Admit(offer) => return Some(offer),
-            Choice::WaitForLease(offer) => offer.position,
-            Choice::Wait { closest_to_fitting } => self.claim(state, now, visit, closest_to_fitting?)?,
+    /// The offer that a job should take now, or else what it waits for. A job that has to wait keeps lower
+    /// priorities off its backends, and may claim one of them or ask for lease.
+    fn find_offer(&mut self, state: &mut State, now: Time, visit: Visit) -> Result<Offer, WaitCause> {
+        let (cause, wanted) = match self.choose_backend(state, now, visit) {
+            Choice::Admit(offer) => return Ok(offer),
+            Choice::WaitForLease(offer) => (WaitCause::Lease, Some(offer.position)),
+            Choice::Wait { cause, closest_to_fitting } => {
+                let claimed = closest_to_fitting.and_then(|closest| self.claim(state, now, visit, closest));
+                if let Some(position) = claimed {
+                    self.set_aside.claim(position, visit.priority(), WaitCause::Memory);
+                }
+                (cause, claimed)
+            }
         };
+        for offer in self.offers.iter().filter(|offer| offer.is_acceptable) {
+            self.set_aside.keep_from_lower_priorities(
+                offer.position,
+                visit.priority(),
+                offer.obstacle.unwrap_or(cause),
+            );
+        }
         // Sibling gateways have to make way too.
-        let offer = self.offers.iter().find(|offer| offer.position == wanted)?;
-        let effective_arrival = state.queue.waiter(ticket).effective_arrival;
-        state.fleet[wanted].lease_mut()?.add_deficit(offer.lease_deficit, effective_arrival);
-        None
+        if let Some(offer) = self.offers.iter().find(|offer| Some(offer.position) == wanted)
+            && let Some(lease) = state.fleet[offer.position].lease_mut()
+        {
+            lease.add_deficit(offer.lease_deficit, state.queue.waiter(visit.ticket()).effective_arrival);
+        }
+        Err(cause)
     }
 
     /// Leaves the job's eligible backends in `self.eligible`, and their offers in `self.offers`.
-    fn choose_backend(&mut self, state: &mut State, now: Time, visit: Visit) -> Option<Choice> {
-        let pool = state.fleet.pool(visit.pool())?;
+    fn choose_backend(&mut self, state: &mut State, now: Time, visit: Visit) -> Choice {
+        let pool = state.fleet.pool(visit.pool()).expect("the job is not stranded");
         let waiter = state.queue.waiter_mut(visit.ticket());
-        let estimator = state.models.estimator(pool.model);
+        let estimator = state.models.estimator(pool.model, waiter.job.tenant);
         if waiter.price.is_stale(estimator) {
             let stored_tokens = waiter.continues.map_or(0, |stored| stored.tokens);
             waiter.price = Price::new(&waiter.job, estimator, stored_tokens, state.config.admission);
@@ -129,10 +162,10 @@ impl QueueWalker {
                 &forecast,
                 position,
                 &state.fleet[position],
-                self.claimed.contains(&position),
+                self.set_aside.obstacle(position, visit.priority()),
             )
         }));
-        Some(choose(&conditions, &state.fleet, waiter, &mut self.offers))
+        choose(&conditions, &state.fleet, waiter, &mut self.offers)
     }
 
     /// Lets the first job of a lane claim a backend, once it has long lacked memory. The backend then admits
@@ -151,11 +184,11 @@ impl QueueWalker {
         }
         // It stays with the backend that it claimed before, which has been emptying for it since.
         let is_earlier_claim = |position: &BackendIndex| {
-            Some(state.fleet[*position].id()) == waiter.claim && !self.claimed.contains(position)
+            Some(state.fleet[*position].id()) == waiter.claim
+                && self.set_aside.obstacle(*position, visit.priority()).is_none()
         };
         let position = self.eligible.iter().copied().find(is_earlier_claim).unwrap_or(closest_to_fitting);
         waiter.claim = Some(state.fleet[position].id());
-        self.claimed.push(position);
         Some(position)
     }
 }

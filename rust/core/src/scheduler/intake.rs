@@ -32,7 +32,7 @@ pub(super) fn submit(state: &mut State, now: Time, job: &Job) -> Result<Submitte
         request.previous_response.as_ref().and_then(|id| affinity.stored_response(ResponseId::named(id)));
     let (pool_id, pool) = fleet.pool_for(request.model.as_deref())?;
     let stored_tokens = continues.map_or(0, |stored| stored.tokens);
-    let price = Price::new(job, models.estimator(pool.model), stored_tokens, config.admission);
+    let price = Price::new(job, models.estimator(pool.model, job.tenant), stored_tokens, config.admission);
 
     let usable = fleet
         .members(pool)

@@ -8,8 +8,8 @@ use super::snapshot::{Snapshot, snapshot};
 use super::state::State;
 use crate::backend::EngineLoad;
 use crate::config::Config;
-use crate::ids::{BackendId, ResponseId};
-use crate::job::{EventQueue, Job, Refusal};
+use crate::ids::{BackendId, ResponseId, TenantId, TicketId};
+use crate::job::{EventQueue, Job, Refusal, WaitTimes};
 use crate::memory::BackendSpec;
 use crate::request::Request;
 use crate::siblings::{ExchangeReply, ExchangeRequest, StoreLink};
@@ -72,12 +72,20 @@ impl Scheduler {
         poll.into_iter().chain(self.flights.next_release()).min()
     }
 
-    /// Learns that the engine counted `tokens` in the request's prompt at position `prompt`.
-    pub fn calibrate(&mut self, now: Time, request: &Request, prompt: usize, tokens: u32) {
+    /// Learns that the engine counted `tokens` in the request's prompt at position `prompt`. Only the
+    /// estimates for `tenant` change. With none, the estimates that each new tenant starts from do.
+    pub fn calibrate(
+        &mut self,
+        now: Time,
+        tenant: Option<TenantId>,
+        request: &Request,
+        prompt: usize,
+        tokens: u32,
+    ) {
         if let Ok((_, pool)) = self.state.fleet.pool_for(request.model.as_deref())
             && let Some(model) = self.state.models.get_mut(pool.model)
         {
-            model.learn_from_count(now, &request.prompts[prompt], tokens);
+            model.tokenizers.learn(now, tenant, &request.prompts[prompt], tokens);
         }
     }
 
@@ -162,6 +170,11 @@ impl Scheduler {
 impl Scheduler {
     pub fn queue_len(&self) -> usize {
         self.state.queue.len()
+    }
+
+    /// How long a job that is still in the queue has waited, by cause.
+    pub fn wait_times(&self, now: Time, ticket: TicketId) -> Option<WaitTimes> {
+        self.state.queue.wait_times(now, ticket)
     }
 
     /// The healthy backends that serve a model, for a request that needs none of their memory.

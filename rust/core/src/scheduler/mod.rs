@@ -10,6 +10,7 @@ mod intake;
 mod interface;
 mod progress;
 mod refuse;
+mod set_aside;
 mod sharing;
 mod snapshot;
 mod state;

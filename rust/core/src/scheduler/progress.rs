@@ -32,7 +32,7 @@ impl FlightTracker {
         state.events.take_into(&mut events);
         for event in events.drain(..) {
             match event {
-                FlightEvent::LeftQueue(ticket) => drop(state.queue.remove(ticket)),
+                FlightEvent::LeftQueue(ticket) => drop(state.queue.remove(now, ticket)),
                 FlightEvent::Progress { key, at, progress } => advance_stream(state, key, at, progress),
                 FlightEvent::Ended { key, end, progress } => self.end(state, now, key, end, progress),
                 FlightEvent::Stored(response, stored) => {
@@ -129,7 +129,7 @@ fn learn_from_reply(state: &mut State, key: FlightKey, at: Time, usage: Usage) {
     backend.learn_from_reply(key.flight, at, usage);
     let flight = backend.flight(key.flight);
     if let Some(model) = state.models.get_mut(flight.model()) {
-        model.learn_from_usage(at, flight.request(), flight.events(), usage);
+        model.learn_from_usage(at, flight.tenant(), flight.request(), flight.events(), usage);
     }
     let is_length_known = flight.events() > 0 || usage.output_tokens.is_some();
     if flight.request().route.generates() && is_length_known {

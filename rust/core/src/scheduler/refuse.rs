@@ -2,7 +2,7 @@
 
 use super::state::State;
 use crate::ids::TicketId;
-use crate::job::Refusal;
+use crate::job::{Refusal, WaitTimes};
 use crate::queue::Waiter;
 use crate::time::Time;
 
@@ -32,12 +32,12 @@ pub(super) fn stranding(state: &State, now: Time, waiter: &Waiter) -> Option<Str
 
 /// Takes one job out of the queue: one whose deadline has passed, or else one for which the queue has no
 /// room.
-pub(super) fn refuse_next(state: &mut State, now: Time) -> Option<(TicketId, Refusal)> {
+pub(super) fn refuse_next(state: &mut State, now: Time) -> Option<(TicketId, Refusal, WaitTimes)> {
     let State { config, queue, fleet, models, .. } = state;
     let expired = queue.expired(now);
     let is_over_limit = queue.len() > config.queue_size || queue.body_bytes() > config.queue_bytes;
     let ticket = expired.or_else(|| queue.first_to_refuse().filter(|_| is_over_limit))?;
-    let waiter = queue.remove(ticket)?;
+    let (waiter, wait_times) = queue.remove(now, ticket)?;
     if let Some(model) = fleet.pool(waiter.lane.pool).and_then(|pool| models.get_mut(pool.model)) {
         model.record_refusal(now);
     }
@@ -51,5 +51,5 @@ pub(super) fn refuse_next(state: &mut State, now: Time) -> Option<(TicketId, Ref
         }
         _ => Refusal::QueueTimeout { waited, retry_after },
     };
-    Some((ticket, refusal))
+    Some((ticket, refusal, wait_times))
 }

@@ -5,18 +5,23 @@
 use std::collections::BTreeMap;
 
 use serde::Serialize;
+use strum::VariantArray;
 
 use super::admit::ObservedCounts;
 use super::state::State;
 use crate::backend::Backend;
 use crate::fleet::Model;
 use crate::ids::{BackendIndex, ModelId};
+use crate::job::WaitCause;
 use crate::time::Time;
 
 #[derive(Debug, Serialize)]
 pub struct Snapshot {
     pub queued_requests: usize,
     pub queued_bytes: usize,
+    /// Both have every cause. The seconds are a total over the requests that have left the queue.
+    pub queued_by_cause: BTreeMap<&'static str, usize>,
+    pub wait_seconds: BTreeMap<&'static str, f64>,
     pub backends: Vec<BackendSnapshot>,
     /// For each base model, the recent mean relative error of its token estimates.
     pub estimate_error: BTreeMap<String, f64>,
@@ -72,13 +77,24 @@ pub(super) fn snapshot(state: &State, observed: ObservedCounts, now: Time) -> Sn
     Snapshot {
         queued_requests: state.queue.len(),
         queued_bytes: state.queue.body_bytes(),
+        queued_by_cause: WaitCause::VARIANTS
+            .iter()
+            .map(Into::into)
+            .zip(state.queue.jobs_by_cause())
+            .collect(),
+        wait_seconds: state
+            .queue
+            .total_waits()
+            .iter()
+            .map(|(cause, seconds)| (cause.into(), seconds))
+            .collect(),
         backends: backends
             .map(|(position, backend)| {
                 describe_backend(backend, queued.get(&position).copied().unwrap_or(0), now)
             })
             .collect(),
         estimate_error: models()
-            .filter_map(|(_, model)| Some((model.name().to_owned(), model.estimator().error()?)))
+            .filter_map(|(_, model)| Some((model.name().to_owned(), model.tokenizers.error()?)))
             .collect(),
         replica_demand: models()
             .map(|(id, model)| (model.name().to_owned(), replica_demand(state, id, model, now)))

@@ -6,7 +6,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 use kvgate_core::{
     BackendId, BackendSpec, Config, Decision, EngineLoad, ExchangeReply, ExchangeRequest, Job, Refusal,
-    Request, ResponseId, Scheduler, Snapshot, Submitted, TicketId, Time,
+    Request, ResponseId, Scheduler, Snapshot, Submitted, TenantId, TicketId, Time,
 };
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
@@ -47,7 +47,7 @@ impl<B: Clone> State<B> {
     fn step(&mut self, now: Time, own_ticket: Option<TicketId>) -> Option<Result<Admitted<B>, Refusal>> {
         self.scheduler.step(now, &mut self.decisions);
         let mut own_decision = None;
-        for Decision { ticket, outcome } in self.decisions.drain(..) {
+        for Decision { ticket, outcome, .. } in self.decisions.drain(..) {
             let decision = outcome.map(|reservation| Admitted {
                 backend: self.backends[&reservation.backend].clone(),
                 reservation,
@@ -194,8 +194,8 @@ impl<B> Dispatcher<B> {
         self.with_state(|state, now| state.scheduler.seconds_since_progress(now, backend))
     }
 
-    pub fn calibrate(&self, request: &Request, prompt_index: usize, tokens: u32) {
-        self.with_state(|state, now| state.scheduler.calibrate(now, request, prompt_index, tokens));
+    pub fn calibrate(&self, tenant: Option<TenantId>, request: &Request, prompt_index: usize, tokens: u32) {
+        self.with_state(|state, now| state.scheduler.calibrate(now, tenant, request, prompt_index, tokens));
     }
 
     pub fn join_siblings(&self, own_name: String) {

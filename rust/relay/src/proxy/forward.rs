@@ -61,7 +61,7 @@ impl Forwarder<'_> {
                 (Err(refusal), _) => return Err(Error::refused(refusal, job.request.model.as_deref())),
             };
             if admitted.reservation.wants_count {
-                services.token_counter.calibrate_in_background(&admitted.backend, message, &job.request);
+                services.token_counter.calibrate_in_background(&admitted.backend, message, job);
             }
             let (backend, placement) = (admitted.backend.id, admitted.reservation.placement);
             let attempt = Attempt::admitted(admitted, &job.request, previous_response, self.context);
@@ -129,8 +129,7 @@ impl Forwarder<'_> {
                     break (decision, self.record.end_wait(services.clock.now()));
                 }
                 Submission::CountFirst { backend, prompt_index } => {
-                    let counting =
-                        services.token_counter.count(&backend, message, &job.request, prompt_index);
+                    let counting = services.token_counter.count(&backend, message, job, prompt_index);
                     job.engine_count = match Box::pin(counting).await {
                         Some(tokens) => EngineCount::Exact { prompt: prompt_index, tokens },
                         None => EngineCount::Unavailable,

@@ -42,7 +42,7 @@ impl Overflow {
         let prompt_tokens = match job.engine_count {
             EngineCount::Exact { prompt, tokens } if prompt == prompt_index => tokens,
             _ if estimate_is_exact => placement.longest_prompt_tokens as u32,
-            _ => services.token_counter.count(attempt.backend(), message, request, prompt_index).await?,
+            _ => services.token_counter.count(attempt.backend(), message, job, prompt_index).await?,
         };
         let prompt = u64::from(prompt_tokens);
         let overflows = prompt < context_tokens && prompt + u64::from(output_limit) >= context_tokens;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use http::header::{AUTHORIZATION, CONTENT_TYPE};
 use http::uri::PathAndQuery;
 use http::{HeaderMap, HeaderValue, Method};
-use kvgate_core::Request;
+use kvgate_core::Job;
 use tokio::sync::Semaphore;
 
 use super::client::{BackendClient, Message};
@@ -32,21 +32,21 @@ impl TokenCounter {
         Self { dispatcher, turns: Semaphore::new(MAX_CONCURRENT_COUNTS) }
     }
 
-    /// The tokens in one prompt of `request`, which was read from `message`. `None` if the backend cannot
+    /// The tokens in one prompt of `job`, which was read from `message`. `None` if the backend cannot
     /// count it, or does not in time.
     pub async fn count(
         &self,
         backend: &BackendClient,
         message: &Message,
-        request: &Request,
+        job: &Job,
         prompt_index: usize,
     ) -> Option<u32> {
         if !backend.config.tokenizes {
             return None;
         }
-        let query = as_message(CountQuery::new(request, &message.body, prompt_index)?, &message.headers);
+        let query = as_message(CountQuery::new(&job.request, &message.body, prompt_index)?, &message.headers);
         let tokens = tokio::time::timeout(COUNT_TIMEOUT, self.ask(backend, &query)).await.ok()??;
-        self.dispatcher.calibrate(request, prompt_index, tokens);
+        self.dispatcher.calibrate(Some(job.tenant), &job.request, prompt_index, tokens);
         Some(tokens)
     }
 
@@ -55,12 +55,12 @@ impl TokenCounter {
         self: &Arc<Self>,
         backend: &Arc<BackendClient>,
         message: &Message,
-        request: &Arc<Request>,
+        job: &Job,
     ) {
         if message.body.len() <= MAX_CALIBRATION_BODY_BYTES {
-            let (counter, backend, message, request) =
-                (self.clone(), backend.clone(), message.clone(), request.clone());
-            tokio::spawn(async move { counter.count(&backend, &message, &request, 0).await });
+            let (counter, backend, message, job) =
+                (self.clone(), backend.clone(), message.clone(), job.clone());
+            tokio::spawn(async move { counter.count(&backend, &message, &job, 0).await });
         }
     }
 
