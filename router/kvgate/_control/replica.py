@@ -5,6 +5,9 @@ Each poll has three steps:
 1. Describe: list the models, and detect the engine and its capacity. Most polls skip this step.
 2. Probe: the health check, which puts the replica's backends in or out of service.
 3. Scrape: read the engine's load, which corrects the ledger and reveals restarts.
+
+A new replica is scraped before it is put in service, so that its first requests are placed with knowledge of
+its speed and of the traffic that it already has.
 """
 
 import asyncio
@@ -40,6 +43,8 @@ READ_TIMEOUT_SECONDS = 5.0
 #: A reply that trickles in never reaches the read timeout, so each step also has a deadline.
 DESCRIBE_AND_PROBE_TIMEOUT_SECONDS = 30.0
 SCRAPE_TIMEOUT_SECONDS = 10.0
+#: A new replica whose first scrape takes longer than this is put in service without it.
+FIRST_SCRAPE_TIMEOUT_SECONDS = 1.0
 #: A replica that produced a token this recently is alive, even if its probes time out.
 RECENT_GENERATION_SECONDS = 10.0
 #: Otherwise, this many unanswered polls in a row take it out of service.
@@ -127,8 +132,12 @@ class Replica:
                 self._note_process_gone()
         else:
             self._unanswered_polls = 0
-            await self._put_in_service(client)
-            await self._scrape(client)
+            is_new = not self._is_registered
+            if is_new:
+                await self._register(client)
+            self._put_in_service()
+            if not (is_new and self.reading.loads):
+                await self._scrape(client)
 
     def _tolerate_no_answer(self, error: Exception) -> bool:
         """Counts an unanswered poll, and returns whether the replica may merely be busy."""
@@ -188,20 +197,25 @@ class Replica:
             if error.status >= HTTPStatus.INTERNAL_SERVER_ERROR:
                 raise
 
-    async def _put_in_service(self, client: Client) -> None:
-        earlier_problem, self.problem = self.problem, None
-        if not self._is_registered:
-            self._is_registered = True
-            try:
-                self._on_configs_changed()
-            except ValueError:
-                # The gateway accepts a list of backends whole or not at all. If this one stayed in the list,
-                # every later change to the fleet would be refused too.
-                self._is_registered, self.problem = False, earlier_problem
-                raise
-            await self._log_and_calibrate(client)
-        elif earlier_problem is not None:
+    async def _register(self, client: Client) -> None:
+        """Tells the scheduler of a new replica, and of its load if the engine reports that promptly."""
+        reading = await self._read_load(client, FIRST_SCRAPE_TIMEOUT_SECONDS)
+        earlier_problem = self.problem
+        self._is_registered, self.problem = True, None
+        try:
+            self._on_configs_changed()
+        except ValueError:
+            # The gateway accepts a list of backends whole or not at all. If this one stayed in the list,
+            # every later change to the fleet would be refused too.
+            self._is_registered, self.problem = False, earlier_problem
+            raise
+        self._report_load(reading)
+        await self._log_and_calibrate(client)
+
+    def _put_in_service(self) -> None:
+        if self.problem is not None:
             log.info("%s is back", self.settings.url)
+        self.problem = None
         # Repeated on every poll, because the relay takes a backend out by itself when it cannot connect.
         self.report_health()
         self.first_poll_done.set()
@@ -220,12 +234,17 @@ class Replica:
                     await calibrate(client, self._gateway, model)
 
     async def _scrape(self, client: Client) -> None:
-        """A failed scrape leaves the replica in service. The ledger then works without corrections."""
-        reading = Reading()
+        self._report_load(await self._read_load(client, SCRAPE_TIMEOUT_SECONDS))
+
+    async def _read_load(self, client: Client, timeout_seconds: float) -> Reading:
+        """Empty if the scrape fails. The replica stays in service, and its ledger goes uncorrected."""
         if self._engine_api is not None:
             with contextlib.suppress(UnexpectedReply, *_NO_ANSWER):
-                async with asyncio.timeout(SCRAPE_TIMEOUT_SECONDS):
-                    reading = await self._engine_api.read(client)
+                async with asyncio.timeout(timeout_seconds):
+                    return await self._engine_api.read(client)
+        return Reading()
+
+    def _report_load(self, reading: Reading) -> None:
         self.reading = reading
         if reading.started is not None:
             self._check_for_restart(reading.started)
@@ -263,6 +282,10 @@ def _engine_load(load: Load) -> EngineLoad:
         "kv_usage": load.kv_usage and min(load.kv_usage, 1.0),
         "preemptions": load.preemptions,
         "generated_tokens": load.generated_tokens,
+        "prefill_seconds": load.prefill_seconds,
+        "prefill_tokens": load.prefill_tokens,
+        "decode_seconds": load.token_gap_seconds,
+        "decode_steps": load.token_gaps,
     }
 
 

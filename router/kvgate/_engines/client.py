@@ -1,8 +1,10 @@
 """The HTTP client with which the control plane and doctor question one replica."""
 
 import contextlib
+import functools
 import json
 import math
+import re
 from typing import Any
 
 import httpx
@@ -58,11 +60,9 @@ class Client:
 
     async def metrics(self, *names: str) -> list[Sample]:
         """Scrapes `/metrics`, and returns the finite samples of the metrics with these names."""
-        lines = (await self.fetch("/metrics")).decode(errors="replace").splitlines()
+        page = await self.fetch("/metrics")
         # The page is about 90 kB and is read every second, so only the wanted lines go to the parser.
-        # A metric's name is followed by its labels or by a space.
-        prefixes = tuple(name + separator for name in names for separator in ("{", " "))
-        wanted = "\n".join(line for line in lines if line.startswith(prefixes))
+        wanted = b"".join(_lines_of(names).findall(b"\n" + page)).decode(errors="replace")
         try:
             families = text_string_to_metric_families(wanted)
             return [sample for family in families for sample in family.samples if math.isfinite(sample.value)]
@@ -78,3 +78,14 @@ class Client:
         if path not in self._get_requests:
             self._get_requests[path] = self._http.build_request("GET", path, extensions=self._extensions)
         return self._get_requests[path]
+
+
+@functools.lru_cache(maxsize=16)
+def _lines_of(metric_names: tuple[str, ...]) -> re.Pattern[bytes]:
+    """Matches a sample of any of these metrics, with the line break before it.
+
+    A pattern that begins with a literal is searched for several times faster than one that begins with `^`.
+    """
+    any_name = "|".join(map(re.escape, metric_names))
+    # A metric's name is followed by its labels or by a space.
+    return re.compile(f"\\n(?:{any_name})[{{ ].*".encode())

@@ -23,6 +23,17 @@ class Load:
     prompt_tokens: int | None = None
     #: The prompt tokens that hit the prefix cache.
     cached_tokens: int | None = None
+    #: The time spent on prefill, and the prompt tokens computed in it, which leaves out those that were
+    #: cached. vLLM adds up each request's own time, so requests prefilled in one step each count that step.
+    prefill_seconds: float | None = None
+    prefill_tokens: int | None = None
+    #: The sum of the gaps between each request's consecutive tokens, and the number of those gaps.
+    token_gap_seconds: float | None = None
+    token_gaps: int | None = None
+
+
+#: The other fields of `Load` are whole numbers.
+_FRACTIONAL_FIELDS = frozenset({"kv_usage", "prefill_seconds", "token_gap_seconds"})
 
 
 @dataclass
@@ -41,7 +52,7 @@ class Reading:
             if name is None or count is None:
                 continue
             load = self.loads.setdefault(rank_number(sample.labels.get(rank_label)), Load())
-            value = sample.value if name == "kv_usage" else count
+            value = sample.value if name in _FRACTIONAL_FIELDS else count
             setattr(load, name, (getattr(load, name) or 0) + value)
 
 

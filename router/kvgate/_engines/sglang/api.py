@@ -29,6 +29,12 @@ _GAUGES = {
     "sglang:num_queue_reqs": "waiting",
     "sglang:token_usage": "kv_usage",
 }
+#: Measured by the HTTP server for all data-parallel ranks together, so the samples name no rank.
+_TOKEN_GAP_METRICS = {
+    "sglang:inter_token_latency_seconds_sum": "token_gap_seconds",
+    "sglang:inter_token_latency_seconds_count": "token_gaps",
+}
+_MICROSECONDS_PER_SECOND = 1e6
 _DEFAULT_COMPLETION_TOKENS = 16
 #: SGLang sets `max_req_input_len` this far below the context length.
 _PROMPT_LIMIT_MARGIN_TOKENS = 6
@@ -93,13 +99,14 @@ def _why_unusable(info: dict[str, Any]) -> str | None:
 
 async def read(client: Client) -> Reading:
     reading = await _read_loads_route(client)
-    fields = _COUNTERS if reading.loads else _COUNTERS | _GAUGES
+    fields = _COUNTERS | _TOKEN_GAP_METRICS | ({} if reading.loads else _GAUGES)
     try:
         # The gauge of running requests is there whenever metrics are on, so it shows whether they are.
         samples = await client.metrics(_RUNNING_METRIC, *fields)
     except UnexpectedReply:
         return reading
     reading.add_samples(filter(_is_from_first_gpu, samples), fields, rank_label="dp_rank")
+    _copy_token_gaps_to_all_ranks(reading)
     if samples:
         for load in reading.loads.values():
             # SGLang exports these counters only once they have risen, so a missing one is zero.
@@ -109,6 +116,14 @@ async def read(client: Client) -> Reading:
     return reading
 
 
+def _copy_token_gaps_to_all_ranks(reading: Reading) -> None:
+    """A sample that names no rank was added to rank 0. The replica's mean gap stands for each rank's."""
+    first = reading.loads.get(0, Load())
+    for load in reading.loads.values():
+        if load.token_gaps is None:
+            load.token_gap_seconds, load.token_gaps = first.token_gap_seconds, first.token_gaps
+
+
 async def _read_loads_route(client: Client) -> Reading:
     try:
         document = await client.json("/v1/loads")
@@ -116,10 +131,13 @@ async def _read_loads_route(client: Client) -> Reading:
         return Reading()
     reading = Reading(started=as_count(document.get("process_start_time")))
     for entry in as_objects(document.get("loads"))[:MAX_DATA_PARALLEL_RANKS]:
+        prefill_microseconds = as_count(entry.get("total_prefill_busy_us"), minimum=0)
         reading.loads[rank_number(entry.get("dp_rank"))] = Load(
             running=as_count(entry.get("num_running_reqs"), minimum=0),
             waiting=as_count(entry.get("num_waiting_reqs"), minimum=0),
             kv_usage=_kv_usage(entry),
+            prefill_seconds=prefill_microseconds and prefill_microseconds / _MICROSECONDS_PER_SECOND,
+            prefill_tokens=as_count(entry.get("total_prefill_uncached_tokens"), minimum=0),
         )
     return reading
 

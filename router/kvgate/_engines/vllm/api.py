@@ -24,9 +24,17 @@ _LOAD_METRICS = {
     "vllm:generation_tokens_total": "generated_tokens",
     "vllm:prefix_cache_queries_total": "prompt_tokens",
     "vllm:prefix_cache_hits_total": "cached_tokens",
+    "vllm:request_prefill_time_seconds_sum": "prefill_seconds",
+    "vllm:request_prefill_kv_computed_tokens_sum": "prefill_tokens",
+    "vllm:inter_token_latency_seconds_sum": "token_gap_seconds",
+    "vllm:inter_token_latency_seconds_count": "token_gaps",
 }
-#: The name of the KV usage metric up to 0.11. Some releases export it under both names.
-_OLD_USAGE_METRIC = {"vllm:gpu_cache_usage_perc": "kv_usage"}
+#: The names that older releases use. Some releases export a metric under both its names.
+_OLD_LOAD_METRICS = {
+    "vllm:gpu_cache_usage_perc": "kv_usage",
+    "vllm:time_per_output_token_seconds_sum": "token_gap_seconds",
+    "vllm:time_per_output_token_seconds_count": "token_gaps",
+}
 #: The label that holds a sample's data-parallel rank.
 _RANK_LABEL = "engine"
 #: The label of `CACHE_CONFIG_METRIC` that states the capacity, from 0.24.
@@ -101,12 +109,18 @@ def _cost(cache_config: Mapping[str, str], facts: Facts) -> Cost:
 
 
 async def read(client: Client) -> Reading:
-    samples = await client.metrics(_START_TIME_METRIC, *_OLD_USAGE_METRIC, *_LOAD_METRICS)
+    samples = await client.metrics(_START_TIME_METRIC, *_OLD_LOAD_METRICS, *_LOAD_METRICS)
     start_times = [sample.value for sample in samples if sample.name == _START_TIME_METRIC]
     reading = Reading(started=start_times[0] if start_times else None)
     reading.add_samples(samples, _LOAD_METRICS, _RANK_LABEL)
-    if all(load.kv_usage is None for load in reading.loads.values()):
-        reading.add_samples(samples, _OLD_USAGE_METRIC, _RANK_LABEL)
+    found = {_LOAD_METRICS.get(sample.name) for sample in samples}
+    still_wanted = {metric: field for metric, field in _OLD_LOAD_METRICS.items() if field not in found}
+    reading.add_samples(samples, still_wanted, _RANK_LABEL)
+    for load in reading.loads.values():
+        # Older releases export the time without the tokens computed in it. Their count of prompt tokens
+        # includes the cached ones, and would make prefill look faster than it is.
+        if load.prefill_tokens is None:
+            load.prefill_seconds = None
     return reading
 
 
