@@ -130,7 +130,8 @@ class Settings(_Section, BaseSettings, env_prefix="KVGATE_", env_ignore_empty=Tr
     )
     token_gap_target: Seconds | None = Field(
         _SCHEDULER["token_gap_target"],
-        description="the mean time between tokens to keep for requests that have a TTFT target",
+        description="space out prefills to keep this mean time between tokens, for requests that have a TTFT "
+        "target. Without it, nothing is paced",
     )
     fit_max_tokens: bool = Field(
         False, description="lower max_tokens when it and the prompt would exceed the engine's context length"
