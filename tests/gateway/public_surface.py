@@ -5,7 +5,7 @@ from pathlib import Path
 _LINES = [line.split(" ", 1) for line in Path(__file__).with_suffix(".txt").read_text().splitlines()]
 #: The kinds of line that some test tries.
 KINDS = {"command", "flag", "workload", "key", "value", "python", "route", "header", "error"}
-KINDS |= {"backend-field", "log-field", "metric", "label"}
+KINDS |= {"listing-field", "backend-field", "log-field", "metric", "label", "wait-cause"}
 assert {kind for kind, _ in _LINES} == KINDS
 
 

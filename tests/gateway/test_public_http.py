@@ -67,6 +67,17 @@ class HeaderChecks:
         reply = await client.post(prompt=ids(4000), max_tokens=100)
         assert (reply.status, reply.headers["x-kvgate-max-tokens"]) == (200, "96")
 
+    async def x_kvgate_waited_for(self):
+        mock = await self.engine(hold := Hold())
+        client = await self.served(mock, max_running=1)
+        first = client.spawn()
+        await until(lambda: mock.open)
+        second = client.spawn()
+        await client.until_queued(1)
+        hold.released.set()
+        assert "x-kvgate-waited-for" not in (await first).headers
+        assert (await second).headers["x-kvgate-waited-for"] == "sequences"
+
     async def x_data_parallel_rank(self):
         mock = await self.engine()
         info = 'vllm:cache_config_info{{block_size="16",kv_cache_size_tokens="9000",engine="{}"}} 1.0\n'
@@ -122,7 +133,9 @@ async def test_metrics_and_the_list_of_backends_have_every_released_name(served,
     client = await served(sim(), api_key="k")
     client.headers = bearer("k")
     await client.post()
-    (backend,) = (await client.state())["backends"]
+    listing = await client.state()
+    assert_exactly_pinned("listing-field", listing)
+    (backend,) = listing["backends"]
     assert_exactly_pinned("backend-field", backend)
 
     families = text_string_to_metric_families((await client.get("/metrics")).body.decode())

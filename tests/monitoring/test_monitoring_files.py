@@ -8,6 +8,7 @@ from kvgate._control.state import FleetState
 from kvgate._core import error_codes
 from kvgate._web.metrics import METRICS
 
+from tests.gateway.public_surface import assert_exactly_pinned
 from tests.monitoring.deployed import (
     ALERTS,
     DASHBOARD,
@@ -90,6 +91,11 @@ def test_the_manual_lists_every_alert():
 def test_the_manual_lists_every_reason_for_a_refusal():
     listed = [reason for row in rows("Find out why a request was refused") for reason in code(row[0])]
     assert sorted(listed) == sorted(refusal_reasons())
+
+
+def test_the_manual_lists_every_cause_of_a_wait():
+    listed = [code(cause)[0] for cause, *_ in rows("Find out what a request waited for")]
+    assert_exactly_pinned("wait-cause", listed)
 
 
 def test_the_manual_and_the_autoscaling_example_use_the_same_query():

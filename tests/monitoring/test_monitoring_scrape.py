@@ -165,6 +165,8 @@ def test_the_dashboard_says_why_requests_were_refused(scraped):
 def test_the_dashboard_says_why_requests_were_slow(scraped):
     assert scraped.peaks("Wait for room, p95", "priority")["normal"] > 0.005
     assert scraped.peaks("Where requests wait")[None] > 0
+    for title in ("Time waited, by cause", "Waiting now, by cause"):
+        assert scraped.peaks(title, "cause")["memory"] > 0, title
     assert max(scraped.peaks("KV budget charged", "backend").values()) > 0.5
 
 

@@ -3,6 +3,7 @@
 import argparse
 import os
 import time
+from collections import Counter
 from typing import Any
 
 import httpx
@@ -97,7 +98,14 @@ def _render(state: dict[str, Any]) -> Group:
         "Charged: in the gateway's ledger. In use: by the engine's count. ~ is predicted.\n"
         f"{state['queued_requests']:,} queued in all; each shows at every replica that could take it."
     )
-    return Group(rows, *(Text(note, "yellow") for note in notes), Text(legend, "dim"))
+    return Group(rows, *_wait_causes(state), *(Text(note, "yellow") for note in notes), Text(legend, "dim"))
+
+
+def _wait_causes(state: dict[str, Any]) -> list[Text]:
+    """A line on what the queued requests wait for, if any do. A gateway of an older release does not say."""
+    by_cause = Counter(state.get("queued_by_cause", {}))
+    causes = [f"{cause} {requests:,}" for cause, requests in by_cause.most_common() if requests]
+    return [Text(f"Requests waiting for: {', '.join(causes)}")] if causes else []
 
 
 def _health(backend: dict[str, Any]) -> Text:

@@ -75,8 +75,13 @@ def admin_routes(lifecycle: Lifecycle) -> APIRouter:
 
 def _listing(fleet: Fleet) -> Response:
     state = fleet.state()
-    backends = [backend.as_json() for backend in state.backends]
-    return JSONResponse({"queued_requests": state.snapshot["queued_requests"], "backends": backends})
+    return JSONResponse(
+        {
+            "queued_requests": state.snapshot["queued_requests"],
+            "queued_by_cause": state.snapshot["queued_by_cause"],
+            "backends": [backend.as_json() for backend in state.backends],
+        }
+    )
 
 
 async def _read_backend(request: Request) -> Backend:

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use http::header::{CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use http::{HeaderValue, Method, Response, StatusCode};
-use kvgate_core::{ReadError, Refusal};
+use kvgate_core::{ReadError, Refusal, WaitCause, WaitTimes};
 use serde::Serialize;
 use serde_json::json;
 use strum::{IntoStaticStr, VariantArray};
@@ -241,6 +241,17 @@ impl Error {
         }
     }
 
+    /// Adds to the message of a refusal for load what the request mostly waited for, if it waited.
+    pub fn after_waiting(mut self, waited: &WaitTimes) -> Self {
+        if self.code.status() == StatusCode::TOO_MANY_REQUESTS
+            && let Some(cause) = waited.main_cause()
+        {
+            let (words, name) = (what_was_awaited(cause), <&str>::from(cause));
+            self.message += &format!(" The request mostly waited for {words} (cause: {name}).");
+        }
+        self
+    }
+
     /// The whole reply, with a body in OpenAI's shape.
     pub fn into_response(self) -> Response<Bytes> {
         let Self { code, param, message, retry_after_seconds } = self;
@@ -270,6 +281,20 @@ impl Error {
 impl From<ReadError> for Error {
     fn from(error: ReadError) -> Self {
         Self::new(ErrorCode::InvalidBody, error.to_string())
+    }
+}
+
+/// Completes "The request waited for ...".
+fn what_was_awaited(cause: WaitCause) -> &'static str {
+    match cause {
+        WaitCause::Memory => "room in a backend's KV cache",
+        WaitCause::Sequences => "a backend to drop below its limit on running sequences",
+        WaitCause::Prefill => "the prefill of earlier prompts",
+        WaitCause::EngineQueue => "a queue inside the engine to shorten",
+        WaitCause::Pace => "a turn to prefill that keeps running streams within --token-gap-target",
+        WaitCause::WarmReplica => "the backend that has its prefix cached",
+        WaitCause::Lease => "KV cache that other gateways have leased",
+        WaitCause::Health => "a backend that was down, in slow start or refusing requests",
     }
 }
 

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use http::header::{CACHE_CONTROL, CONNECTION, CONTENT_TYPE};
 use http::{HeaderMap, HeaderName, HeaderValue};
+use kvgate_core::WaitTimes;
 use serde::Serialize;
 
 /// One row of the table of headers that the gateway reads or writes, beyond those of HTTP itself.
@@ -61,6 +62,8 @@ headers! {
         "The backend's context length less the prompt, in tokens";
     MAX_TOKENS = "x-kvgate-max-tokens", [written_on_replies],
         "The output limit that `--fit-max-tokens` gave the request";
+    WAITED_FOR = "x-kvgate-waited-for", [written_on_replies],
+        "What the request waited for in the queue, longest first. Absent if it did not wait";
     BUFFERING = "x-accel-buffering", [written_on_replies],
         "`no` on a stream, so that nginx passes each event on at once";
 }
@@ -103,13 +106,25 @@ pub(crate) fn prepare_request(headers: &mut HeaderMap) {
 
 /// Turns a backend's headers into those that the client should see.
 pub(crate) fn prepare_reply(headers: &mut HeaderMap, backend: &HeaderValue) {
-    // The gateway's own server, hyper or an ASGI one, adds its date and name.
-    remove_hop_by_hop_and(headers, |name| matches!(name, "date" | "server"));
+    // The gateway's own server, hyper or an ASGI one, adds its date and name. A backend that is itself a
+    // gateway names its own waits, which the client would take for this one's.
+    remove_hop_by_hop_and(headers, |name| matches!(name, "date" | "server" | "x-kvgate-waited-for"));
     headers.insert(BACKEND, backend.clone());
     if is_event_stream(headers) {
         headers.insert(BUFFERING, HeaderValue::from_static("no"));
         headers.entry(CACHE_CONTROL).or_insert(HeaderValue::from_static("no-cache"));
     }
+}
+
+/// Lists the causes of a call's waits on its reply, if it had any.
+pub(crate) fn name_wait_causes(headers: &mut HeaderMap, waited: &WaitTimes) {
+    let mut causes: Vec<_> = waited.iter().filter(|&(_, seconds)| seconds > 0.0).collect();
+    if causes.is_empty() {
+        return;
+    }
+    causes.sort_by(|(_, a), (_, b)| b.total_cmp(a));
+    let names: Vec<&str> = causes.into_iter().map(|(cause, _)| cause.into()).collect();
+    headers.insert(WAITED_FOR, names.join(", ").try_into().expect("the causes' names are a valid header"));
 }
 
 pub(crate) fn is_event_stream(headers: &HeaderMap) -> bool {

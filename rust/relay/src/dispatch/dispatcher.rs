@@ -6,13 +6,13 @@ use std::time::Duration;
 use foldhash::HashMap;
 use kvgate_core::{
     BackendId, BackendSpec, Config, Decision, EngineLoad, ExchangeReply, ExchangeRequest, Job, Refusal,
-    Request, ResponseId, Scheduler, Snapshot, Submitted, TenantId, TicketId, Time,
+    Request, ResponseId, Scheduler, Snapshot, Submitted, TenantId, TicketId, Time, WaitTimes,
 };
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 use tokio::time::{interval, sleep_until};
 
-use super::submission::{Admitted, QueuedJob, Submission};
+use super::submission::{Admitted, EndOfWait, QueuedJob, Submission};
 use crate::clock::Clock;
 
 /// The scheduler is stepped at least this often, so that ejections end and prefixes expire without traffic.
@@ -37,7 +37,7 @@ struct State<B> {
     scheduler: Scheduler,
     backends: HashMap<BackendId, B>,
     /// Where to send the decision for each job in the queue.
-    senders: HashMap<TicketId, oneshot::Sender<Result<Admitted<B>, Refusal>>>,
+    senders: HashMap<TicketId, oneshot::Sender<EndOfWait<B>>>,
     /// Empty between steps, and kept to save an allocation in each.
     decisions: Vec<Decision>,
 }
@@ -47,7 +47,7 @@ impl<B: Clone> State<B> {
     fn step(&mut self, now: Time, own_ticket: Option<TicketId>) -> Option<Result<Admitted<B>, Refusal>> {
         self.scheduler.step(now, &mut self.decisions);
         let mut own_decision = None;
-        for Decision { ticket, outcome, .. } in self.decisions.drain(..) {
+        for Decision { ticket, outcome, waited } in self.decisions.drain(..) {
             let decision = outcome.map(|reservation| Admitted {
                 backend: self.backends[&reservation.backend].clone(),
                 reservation,
@@ -56,7 +56,7 @@ impl<B: Clone> State<B> {
                 own_decision = Some(decision);
             } else if let Some(sender) = self.senders.remove(&ticket) {
                 // If the client has just left, this drops the reservation, which refunds it.
-                drop(sender.send(decision));
+                drop(sender.send(EndOfWait { outcome: decision, waited }));
             }
         }
         let waiting = self.scheduler.queue_len();
@@ -121,11 +121,11 @@ impl<B: Clone> Dispatcher<B> {
                 ticket.settle();
                 return Submission::Decided(decision);
             }
-            let (sender, decision) = oneshot::channel();
+            let (sender, end_of_wait) = oneshot::channel();
             state.senders.insert(ticket.id(), sender);
             // The driver must set its timer for this job's deadline.
             self.wake_driver.notify_one();
-            Submission::Queued(QueuedJob { ticket, decision })
+            Submission::Queued(QueuedJob { ticket, end_of_wait })
         })
     }
 
@@ -208,6 +208,10 @@ impl<B> Dispatcher<B> {
 
     pub fn finish_exchange(&self, reply: ExchangeReply) {
         self.update(|scheduler, now| scheduler.finish_exchange(now, reply));
+    }
+
+    pub(super) fn wait_times(&self, ticket: TicketId) -> Option<WaitTimes> {
+        self.with_state(|state, now| state.scheduler.wait_times(now, ticket))
     }
 
     /// Makes a change that may let a waiting job in, and so wakes the driver.

@@ -2,6 +2,7 @@
 
 mod dispatcher;
 mod submission;
+mod waiting;
 
 pub use dispatcher::Dispatcher;
 pub(crate) use submission::{Admitted, Submission};

@@ -1,6 +1,6 @@
 //! What a call gets back when it submits a job. `B` is the dispatcher's handle to a backend.
 
-use kvgate_core::{Refusal, Reservation, Ticket};
+use kvgate_core::{Refusal, Reservation, Ticket, WaitTimes};
 use tokio::sync::oneshot;
 
 pub(crate) enum Submission<B> {
@@ -24,14 +24,11 @@ pub(crate) struct Admitted<B> {
 /// A job that waits in the queue. Dropping this takes it out.
 pub(crate) struct QueuedJob<B> {
     pub(super) ticket: Ticket,
-    pub(super) decision: oneshot::Receiver<Result<Admitted<B>, Refusal>>,
+    pub(super) end_of_wait: oneshot::Receiver<EndOfWait<B>>,
 }
 
-impl<B> QueuedJob<B> {
-    pub async fn decision(self) -> Result<Admitted<B>, Refusal> {
-        // The sender is dropped without a decision only if the dispatcher itself is.
-        let decision = self.decision.await.unwrap_or(Err(Refusal::NoBackend));
-        self.ticket.settle();
-        decision
-    }
+/// The decision for a job that had to wait, and how long it waited for each cause.
+pub(super) struct EndOfWait<B> {
+    pub outcome: Result<Admitted<B>, Refusal>,
+    pub waited: WaitTimes,
 }

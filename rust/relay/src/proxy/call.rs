@@ -62,6 +62,7 @@ impl Call {
         let mut head = answer.unwrap_or_else(|error| call.refuse(error));
         call.record.status = Some(head.status.as_u16());
         head.headers.insert(headers::REQUEST_ID, call.record.request_id.clone());
+        headers::name_wait_causes(&mut head.headers, &call.record.waited);
         Response::from_parts(head, call)
     }
 
@@ -153,7 +154,7 @@ impl Call {
         self.end_latest_attempt();
         self.services.stats.refusals.increment(error.code);
         self.record.error = Some(error.code);
-        let (head, body) = error.into_response().into_parts();
+        let (head, body) = error.after_waiting(&self.record.waited).into_response().into_parts();
         self.error_body = Some(body);
         head
     }

@@ -125,7 +125,7 @@ impl Forwarder<'_> {
                 Submission::Decided(decision) => break (decision, 0.0),
                 Submission::Queued(queued) => {
                     self.record.begin_wait(services.clock.now());
-                    let decision = queued.decision().await;
+                    let decision = queued.decision(&services.dispatcher, &mut self.record.waited).await;
                     break (decision, self.record.end_wait(services.clock.now()));
                 }
                 Submission::CountFirst { backend, prompt_index } => {

@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::OnceLock;
 use std::time::SystemTime;
 
-use kvgate_core::Time;
+use kvgate_core::{Time, WaitTimes};
 use serde_json::{Value, json};
 use tracing_appender::non_blocking::{NonBlocking, NonBlockingBuilder, WorkerGuard};
 
@@ -86,9 +86,16 @@ fn line(record: &CallRecord, now: Time) -> Value {
         "cached_tokens": usage.cached_tokens,
         "output_tokens": usage.output_tokens,
         "queue_seconds": rounded(record.queue_seconds),
+        "waited_for": seconds_by_cause(&record.waited),
         "ttft_seconds": first_token_at.map(|at| rounded(at - record.arrived)),
         "seconds": rounded(now - record.arrived),
     })
+}
+
+/// An object with only the causes that the call waited for.
+fn seconds_by_cause(waited: &WaitTimes) -> Value {
+    let causes = waited.iter().filter(|&(_, seconds)| seconds > 0.0);
+    causes.map(|(cause, seconds)| (<&str>::from(cause), rounded(seconds))).collect()
 }
 
 fn rounded(seconds: f64) -> f64 {
@@ -99,7 +106,7 @@ fn rounded(seconds: f64) -> f64 {
 mod tests {
     use std::io::{BufRead, BufReader};
 
-    use kvgate_core::{Placement, Usage};
+    use kvgate_core::{Placement, Usage, WaitCause};
 
     use super::*;
     use crate::telemetry::AttemptRecord;
@@ -115,6 +122,8 @@ mod tests {
             record.begin_wait(at(began));
             record.end_wait(at(ended));
         }
+        record.waited[WaitCause::Memory] = 0.5;
+        record.waited[WaitCause::WarmReplica] = 0.250_01;
         let attempt = |backend: &str, outcome| AttemptRecord {
             backend: backend.into(),
             placement: Some(Placement { prompt_tokens: 9, matched_tokens: 4, ..Placement::default() }),
@@ -133,7 +142,8 @@ mod tests {
             "status": 200, "result": "completed", "error": null,
             "backend": "second", "reason": "load", "attempts": 2, "estimated_tokens": 9, "matched_tokens": 4,
             "prompt_tokens": 8, "cached_tokens": null, "output_tokens": 3,
-            "queue_seconds": 0.75, "ttft_seconds": 2.0, "seconds": 3.1235,
+            "queue_seconds": 0.75, "waited_for": {"memory": 0.5, "warm_replica": 0.25},
+            "ttft_seconds": 2.0, "seconds": 3.1235,
         });
         assert_eq!(line, expected);
     }

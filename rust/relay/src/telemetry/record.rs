@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use http::request::Parts;
 use http::{HeaderValue, Method};
-use kvgate_core::{Placement, Priority, Time, Usage};
+use kvgate_core::{Placement, Priority, Time, Usage, WaitTimes};
 
 use crate::api::headers;
 use crate::error::{ErrorCode, clip};
@@ -25,6 +25,8 @@ pub(crate) struct CallRecord {
     /// All its waits in the queue together, apart from one that is still going on.
     pub queue_seconds: f64,
     waiting_since: Option<Time>,
+    /// The same waits by cause, as the scheduler timed them.
+    pub waited: WaitTimes,
     /// The attempts that are over, in order.
     pub attempts: Vec<AttemptRecord>,
     /// The HTTP status that the client got. `None` if it left before that.
@@ -57,6 +59,7 @@ impl CallRecord {
             arrived,
             queue_seconds: 0.0,
             waiting_since: None,
+            waited: WaitTimes::default(),
             attempts: Vec::new(),
             status: None,
             error: None,

@@ -6,3 +6,4 @@ mod engine;
 mod harness;
 mod lifetime;
 mod retries;
+mod waits;
