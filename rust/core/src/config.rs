@@ -117,6 +117,8 @@ pub enum Mechanism {
     Fairness,
     /// Correct the ledger with the engine's own metrics.
     EngineFeedback,
+    /// Let newer jobs go before those whose clients are about to give up.
+    Patience,
 }
 
 /// Everything that an operator sets about scheduling.

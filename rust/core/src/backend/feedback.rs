@@ -6,6 +6,7 @@
 
 use serde::Deserialize;
 
+use crate::predict::EngineSpeeds;
 use crate::time::Time;
 
 /// How long a report is believed.
@@ -30,6 +31,9 @@ const MAX_DISCOUNT_FRACTION: f64 = 0.9;
 const MIN_USED_FRACTION_TO_DISCOUNT: f64 = 0.25;
 /// Requests that wait in an engine whose KV usage is below this are not waiting for memory.
 const KV_USAGE_WITH_ROOM: f64 = 0.8;
+
+/// A mean over fewer tokens or steps than this says too little of an engine's speed.
+const MIN_UNITS_FOR_A_SPEED: f64 = 100.0;
 
 /// One scrape of a backend's metrics. What an engine does not report is `None`.
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq)]
@@ -124,6 +128,28 @@ impl EngineFeedback {
     pub(super) fn shows_progress(&self, load: EngineLoad) -> bool {
         has_risen(self.last_load.generated_tokens, load.generated_tokens)
             || has_risen(self.last_load.kv_usage, load.kv_usage)
+    }
+
+    /// The engine's mean speeds since its last report, or in a first report since it started.
+    pub(super) fn speeds_in(&self, load: EngineLoad) -> EngineSpeeds {
+        let before = self.last_load;
+        let growth = |before: Option<f64>, now: Option<f64>| Some(now? - before.unwrap_or(0.0));
+        let mean = |seconds: Option<f64>, units: Option<f64>| {
+            seconds
+                .zip(units)
+                .filter(|&(seconds, units)| seconds > 0.0 && units >= MIN_UNITS_FOR_A_SPEED)
+                .map(|(seconds, units)| seconds / units)
+        };
+        EngineSpeeds {
+            seconds_per_prefill_token: mean(
+                growth(before.prefill_seconds, load.prefill_seconds),
+                growth(before.prefill_tokens, load.prefill_tokens),
+            ),
+            seconds_per_step: mean(
+                growth(before.decode_seconds, load.decode_seconds),
+                growth(before.decode_steps, load.decode_steps),
+            ),
+        }
     }
 
     pub(super) fn observe(&mut self, now: Time, load: EngineLoad, ledger: &LedgerView) {

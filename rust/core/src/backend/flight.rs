@@ -7,6 +7,7 @@ use super::ledger::LedgerEntry;
 use crate::ids::{AdapterId, FlightNumber, ModelId, TenantId};
 use crate::job::StreamProgress;
 use crate::predict::Work;
+use crate::queue::QueueStay;
 use crate::request::Request;
 use crate::time::Time;
 
@@ -23,6 +24,9 @@ pub(crate) struct NewFlight {
     /// The prompt tokens that the engine is expected to prefill, by estimate.
     pub prefill_tokens: u64,
     pub expected_hit: Option<ExpectedHit>,
+    /// By how much it moves the backend's pacer on.
+    pub pace_seconds: f64,
+    pub stay: QueueStay,
 }
 
 /// A prefix that the index had as cached, and that no running request had pinned.
@@ -88,6 +92,14 @@ impl Flight {
         self.job.tenant
     }
 
+    pub fn stay(&self) -> QueueStay {
+        self.job.stay
+    }
+
+    pub fn prefill_tokens(&self) -> u64 {
+        self.job.prefill_tokens
+    }
+
     pub fn events(&self) -> u32 {
         self.events
     }
@@ -113,6 +125,14 @@ impl Flight {
         let from = self.output_tokens_learned;
         self.output_tokens_learned = from.max(self.output_tokens as u32);
         from..self.output_tokens_learned
+    }
+
+    pub(super) fn prefill_start(&self) -> f64 {
+        self.prefill_end - self.job.prefill_tokens as f64
+    }
+
+    pub(super) fn awaits_first_token(&self) -> bool {
+        self.request().stream && self.events == 0 && !self.is_abandoned
     }
 
     pub fn mark_abandoned(&mut self) {

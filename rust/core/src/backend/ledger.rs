@@ -23,10 +23,51 @@ struct UnsharedCharge {
     context_tokens: u64,
 }
 
+impl UnsharedCharge {
+    fn add_prompt(&mut self, spec: &BackendSpec, footprint: Footprint, output: u64, reserve: &OutputReserve) {
+        self.private += footprint.private(spec, output);
+        self.growth += &footprint.growth(spec, output, reserve);
+        self.context_tokens += footprint.context_tokens(output);
+    }
+
+    /// For `count` prompts of a batch that are not in the index, so that all their own tokens are private.
+    fn add_unindexed(
+        &mut self,
+        spec: &BackendSpec,
+        (footprint, count): (Footprint, u32),
+        output: u64,
+        reserve: &OutputReserve,
+    ) {
+        if count > 0 {
+            self.private +=
+                u64::from(count) * (footprint.newly_pinned(spec) + footprint.private(spec, output));
+            self.growth += &footprint.growth(spec, output, reserve).times(count);
+            self.context_tokens += u64::from(count) * footprint.context_tokens(output);
+        }
+    }
+}
+
+fn further_footprint(request: &Request, price: &Price) -> Footprint {
+    Footprint {
+        prompt_tokens: price.further.mean_tokens,
+        shared_tokens: price.further.shared_tokens,
+        n: request.n,
+    }
+}
+
+/// The sequence slots that a request takes with `further_prompts` running beside its indexed ones.
+fn sequences_of(request: &Request, price: &Price, further_prompts: u32) -> u32 {
+    request.sequences().min(request.n.saturating_mul(price.indexed_prompts() + further_prompts))
+}
+
 /// One running request's part of the ledger.
 #[must_use = "the request stays charged until this goes back to `Ledger::close`"]
 pub(super) struct LedgerEntry {
     prompts: Vec<(Pin, Footprint)>,
+    /// The further prompts of a batch that are taken to be running at any one time, and how many they are.
+    further: (Footprint, u32),
+    /// What all further prompts leave in the cache.
+    unindexed_tokens: u64,
     sequences: u32,
     charge: UnsharedCharge,
 }
@@ -38,6 +79,7 @@ pub(crate) struct Demand {
     pub matched: PrefixMatch,
     /// The prompt tokens that the engine would have to prefill.
     pub uncached_tokens: u64,
+    pub sequences: u32,
     /// The memory that it would take from the start.
     immediate: u64,
     growth: GrowthForecast,
@@ -116,9 +158,25 @@ impl Ledger {
         now + self.peak_growth_with(demand)
     }
 
-    /// Matches a request's prompts against the prefix index, and works out what it would need.
-    pub fn demand(&self, request: &Request, price: &Price, reserve: &OutputReserve) -> Demand {
-        let mut demand = Demand::default();
+    /// Matches a request's prompts against the prefix index, and works out what it would need. Of a batch,
+    /// that is its indexed prompts and `further_prompts` more.
+    pub fn demand(
+        &self,
+        request: &Request,
+        price: &Price,
+        reserve: &OutputReserve,
+        further_prompts: u32,
+    ) -> Demand {
+        let mut further = UnsharedCharge::default();
+        further.add_unindexed(&self.spec, (further_footprint(request, price), further_prompts), 0, reserve);
+        let shared_tokens = u64::from(price.further.count) * price.further.shared_tokens;
+        let mut demand = Demand {
+            matched: PrefixMatch { tokens: shared_tokens, ..PrefixMatch::default() },
+            uncached_tokens: price.further.unshared_tokens(),
+            sequences: sequences_of(request, price, further_prompts),
+            immediate: further.private,
+            growth: further.growth,
+        };
         for chain in price.chains(request) {
             let found = self.index.find(chain);
             let hit_tokens = if self.spec.has_prefix_cache() { found.tokens } else { 0 };
@@ -134,6 +192,27 @@ impl Ledger {
             demand.growth += &footprint.growth(&self.spec, 0, reserve);
         }
         demand
+    }
+
+    /// How many further prompts of a batch fit in `tokens` of memory and in `sequences` slots. An engine
+    /// takes a batch in parts, so no more than these run at once. Embeddings pass through in a step, and take
+    /// none.
+    pub fn further_prompts_within(
+        &self,
+        request: &Request,
+        price: &Price,
+        reserve: &OutputReserve,
+        tokens: u64,
+        sequences: u32,
+    ) -> u32 {
+        if price.further.count == 0 || !request.route.generates() {
+            return 0;
+        }
+        let mut one = UnsharedCharge::default();
+        one.add_unindexed(&self.spec, (further_footprint(request, price), 1), 0, reserve);
+        let by_memory = tokens / (one.private + one.growth.peak()).max(1);
+        let by_slots = (sequences / request.n).saturating_sub(price.indexed_prompts());
+        by_memory.min(price.further.count.min(by_slots).into()) as u32
     }
 
     /// By how much the ledger would exceed `budget` with one more request; 0 if the request fits.
@@ -171,14 +250,22 @@ impl Ledger {
     }
 
     /// Pins a request's prompts, and charges it as having no output yet.
-    pub(super) fn open(&mut self, request: &Request, price: &Price, reserve: &OutputReserve) -> LedgerEntry {
+    pub(super) fn open(
+        &mut self,
+        request: &Request,
+        price: &Price,
+        reserve: &OutputReserve,
+        further_prompts: u32,
+    ) -> LedgerEntry {
         let prompts = price.chains(request).map(|chain| {
             let shared_tokens = self.index.find(chain).pinned;
             (self.index.pin(chain), Footprint { prompt_tokens: chain.tokens(), shared_tokens, n: request.n })
         });
         let mut entry = LedgerEntry {
             prompts: prompts.collect(),
-            sequences: request.sequences(),
+            further: (further_footprint(request, price), further_prompts),
+            unindexed_tokens: price.further.unshared_tokens(),
+            sequences: sequences_of(request, price, further_prompts),
             charge: UnsharedCharge::default(),
         };
         self.own_sequences += entry.sequences;
@@ -189,18 +276,17 @@ impl Ledger {
     /// Charges a request for `output` tokens in each of its sequences, and for the output that may follow.
     pub(super) fn recharge(&mut self, entry: &mut LedgerEntry, output: u64, reserve: &OutputReserve) {
         let mut charge = UnsharedCharge::default();
-        for (_, footprint) in &entry.prompts {
-            charge.private += footprint.private(&self.spec, output);
-            charge.growth += &footprint.growth(&self.spec, output, reserve);
-            charge.context_tokens += footprint.context_tokens(output);
+        for &(_, footprint) in &entry.prompts {
+            charge.add_prompt(&self.spec, footprint, output, reserve);
         }
+        charge.add_unindexed(&self.spec, entry.further, output, reserve);
         self.replace_charge(std::mem::replace(&mut entry.charge, charge), charge);
     }
 
     /// Releases a request's charge. If the engine `computed` its prompts, they stay in the index as cached,
     /// and so do its `output_tokens`.
     pub(super) fn close(&mut self, entry: LedgerEntry, computed: bool, output_tokens: u64, now: Time) {
-        self.index.add_output_tokens(output_tokens, now);
+        self.index.add_output_tokens(output_tokens + if computed { entry.unindexed_tokens } else { 0 }, now);
         for (pin, _) in entry.prompts {
             self.index.unpin(pin, computed, now);
         }

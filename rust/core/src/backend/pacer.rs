@@ -26,4 +26,8 @@ impl Pacer {
     pub(super) fn charge(&mut self, now: Time, speed: &SpeedModel, seconds: f64) {
         self.next_admission_at = self.next_admission_at.max(now - Self::burst_seconds(speed)) + seconds;
     }
+
+    pub(super) fn refund(&mut self, seconds: f64) {
+        self.next_admission_at += -seconds;
+    }
 }

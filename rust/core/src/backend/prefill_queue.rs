@@ -12,6 +12,20 @@ use crate::time::Time;
 /// slowly than it can, the engine would be given only that much, and the error would confirm itself.
 const DRAIN_OPTIMISM: f64 = 1.2;
 
+/// The last `tokens` before the position `end`.
+#[derive(Clone, Copy)]
+pub(super) struct Withdrawal {
+    pub end: f64,
+    pub tokens: f64,
+}
+
+impl Withdrawal {
+    /// Where a position is once this stretch has been taken out of the line.
+    pub fn apply(self, position: f64) -> f64 {
+        position - (position - (self.end - self.tokens)).clamp(0.0, self.tokens)
+    }
+}
+
 /// The position of the work done never passes the end of the line.
 #[derive(Debug, Default)]
 pub(crate) struct PrefillQueue {
@@ -62,6 +76,14 @@ impl PrefillQueue {
         }
         self.end += tokens as f64;
         self.end
+    }
+
+    /// Takes out a stretch of the line that the engine will never work on. Every position that is kept
+    /// elsewhere must then go through [`Withdrawal::apply`].
+    pub(super) fn withdraw(&mut self, now: Time, speed: &SpeedModel, withdrawal: Withdrawal) {
+        self.end = withdrawal.apply(self.end);
+        self.known_position = withdrawal.apply(self.known_position);
+        self.load.take_back(now, speed.prefill_seconds(withdrawal.tokens));
     }
 
     /// Learns that the engine had got as far as `position` at `at`.

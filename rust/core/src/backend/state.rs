@@ -8,7 +8,7 @@ use super::flight::{Checkpoint, Flight, NewFlight};
 use super::health::Health;
 use super::ledger::Ledger;
 use super::pacer::Pacer;
-use super::prefill_queue::PrefillQueue;
+use super::prefill_queue::{PrefillQueue, Withdrawal};
 use crate::config::Config;
 use crate::ids::{AdapterId, BackendId, FlightIndex, FlightNumber};
 use crate::job::{Price, Usage};
@@ -26,6 +26,11 @@ const TIMING_INTERVAL_SECONDS: f64 = 0.05;
 const SURE_HIT_TOKENS: u64 = 512;
 /// A cached prefix is forgotten after this long unused, in case the engine's cache was reset unnoticed.
 const PREFIX_LIFETIME_SECONDS: f64 = 3600.0;
+
+/// A backend that is shunned for being slow is not timed any more, and could never show that it has
+/// recovered. So its speed counts as unknown again once it has been idle for as long as this many of its
+/// steps.
+const IDLE_STEPS_TO_DISTRUST_SPEED: f64 = 2000.0;
 
 /// Everything that this gateway has sent to one backend, for the metrics and for taking turns.
 #[derive(Clone, Copy, Default)]
@@ -54,6 +59,7 @@ pub(crate) struct Backend {
     restarts: u64,
     output_presumed_at: Time,
     stream_timed_at: Time,
+    last_busy_at: Time,
 }
 
 /// The parts, and what follows from several of them together.
@@ -74,6 +80,7 @@ impl Backend {
             restarts: 0,
             output_presumed_at: Time::START,
             stream_timed_at: Time::START,
+            last_busy_at: Time::START,
         }
     }
 
@@ -159,6 +166,10 @@ impl Backend {
         self.flights_by_adapter.len()
     }
 
+    pub fn streams_awaiting_first_token(&self) -> usize {
+        self.flights.iter().filter(|(_, flight)| flight.awaits_first_token()).count()
+    }
+
     pub fn backlog_tokens(&self, now: Time) -> f64 {
         self.prefill.backlog_tokens(now, &self.speed)
     }
@@ -211,24 +222,25 @@ impl Backend {
         job: NewFlight,
         price: &Price,
         reserve: &OutputReserve,
-        pace_seconds: f64,
+        further_prompts: u32,
     ) -> FlightIndex {
         if self.flights.is_empty() {
             self.output_presumed_at = now;
         }
+        self.last_busy_at = now;
         self.sent.last_flight = job.number;
         self.sent.prompt_tokens += price.estimated_tokens;
         self.sent.matched_tokens += price.estimated_tokens - job.prefill_tokens;
         if let Some(adapter) = job.adapter {
             *self.flights_by_adapter.entry(adapter).or_default() += 1;
         }
-        self.pacer.charge(now, &self.speed, pace_seconds);
+        self.pacer.charge(now, &self.speed, job.pace_seconds);
         let mut checkpoint = self.checkpoint(now);
         let prefill_end = self.prefill.enqueue(now, &self.speed, job.prefill_tokens);
         // A flight is not stalled by its own admission.
         checkpoint.admission_batches = self.prefill.admission_batches();
         FlightIndex(self.flights.insert(Flight {
-            entry: self.ledger.open(&job.request, price, reserve),
+            entry: self.ledger.open(&job.request, price, reserve, further_prompts),
             job,
             restarts_before: self.restarts,
             prefill_end,
@@ -247,7 +259,13 @@ impl Backend {
         if flight.events == 0 {
             self.prefill.confirm(at, flight.prefill_end);
             let work = start.work_until(Checkpoint { prefill_done: flight.prefill_end, ..end }, 1.0);
-            self.speed.observe(Work { requests: 1.0, admission_batches: 0.0, ..work }, at - start.at);
+            // If an earlier stream has had no token yet, the engine has skipped prefill that the sample
+            // counts.
+            let was_overtaken =
+                |other: &Flight| other.awaits_first_token() && other.prefill_end < flight.prefill_end;
+            if !self.flights.iter().any(|(_, other)| was_overtaken(other)) {
+                self.speed.observe(Work { requests: 1.0, admission_batches: 0.0, ..work }, at - start.at);
+            }
         } else if at - self.stream_timed_at >= TIMING_INTERVAL_SECONDS {
             self.stream_timed_at = at;
             let steps = f64::from(events - flight.events) / f64::from(flight.request().sequences());
@@ -330,6 +348,31 @@ impl Backend {
         self.flights[position.0].restarts_before != self.restarts
     }
 
+    /// Refunds the prefill, and with it the pace, that the engine will never spend on a flight which has
+    /// ended early. `has_begun` says that the engine accepted the request. Returns the tokens that it did
+    /// prefill.
+    pub fn settle_prefill(&mut self, position: FlightIndex, has_begun: bool, now: Time) -> u64 {
+        let flight = &self.flights[position.0];
+        let charged = flight.job.prefill_tokens as f64;
+        let tokens = match (flight.events > 0, has_begun) {
+            (true, _) => 0.0,
+            (false, true) => {
+                (flight.prefill_end - self.prefill.done_up_to(now, &self.speed)).clamp(0.0, charged)
+            }
+            (false, false) => charged,
+        };
+        if tokens > 0.0 {
+            self.pacer.refund(flight.job.pace_seconds * tokens / charged);
+            let withdrawal = Withdrawal { end: flight.prefill_end, tokens };
+            self.prefill.withdraw(now, &self.speed, withdrawal);
+            for (_, other) in &mut self.flights {
+                other.prefill_end = withdrawal.apply(other.prefill_end);
+                other.checkpoint.prefill_done = withdrawal.apply(other.checkpoint.prefill_done);
+            }
+        }
+        (charged - tokens) as u64
+    }
+
     /// Releases a flight's charge, and returns what to tell the siblings of that. `computed` says that the
     /// engine prefilled its prompts.
     pub fn release(&mut self, position: FlightIndex, computed: bool, now: Time) -> SiblingEvent {
@@ -358,6 +401,11 @@ impl Backend {
     /// Ends what lapses with time alone: an ejection, a slow start, and the life of an unused prefix.
     pub fn tick(&mut self, now: Time) {
         self.health.tick(now);
+        if self.sequences() > 0 {
+            self.last_busy_at = now;
+        } else if now - self.last_busy_at > IDLE_STEPS_TO_DISTRUST_SPEED * self.speed.step_seconds(0.0) {
+            self.speed.distrust();
+        }
         self.ledger.forget_cached_up_to(now - PREFIX_LIFETIME_SECONDS);
     }
 
@@ -372,6 +420,10 @@ impl Backend {
         if self.feedback.shows_progress(load) {
             self.health.record_progress(now);
         }
+        self.speed.apply_engine_speeds(self.feedback.speeds_in(load));
+        if let (Some(0), Some(running)) = (load.waiting, load.running) {
+            self.confirm_started(now, running);
+        }
         let prefill_done = self.prefill.done_up_to(now, &self.speed);
         let awaiting_prefill = self.flights.iter().filter(|(_, flight)| flight.prefill_end > prefill_done);
         let view = LedgerView {
@@ -382,6 +434,19 @@ impl Backend {
             awaiting_prefill: awaiting_prefill.count() as u32,
         };
         self.feedback.observe(now, load, &view);
+    }
+
+    /// An engine with nothing waiting has begun every request that it counts as `running`. Whatever was
+    /// estimated, only the newest of those, and any that it has not counted yet, can still need prefill.
+    fn confirm_started(&mut self, now: Time, running: u32) {
+        let mut starts: Vec<f64> = self.flights.iter().map(|(_, flight)| flight.prefill_start()).collect();
+        let uncounted = self.sequences().saturating_sub(running) as usize;
+        if uncounted < starts.len() {
+            let (_, &mut newest_started, _) = starts.select_nth_unstable_by(uncounted, |a, b| b.total_cmp(a));
+            if newest_started > self.prefill.done_up_to(now, &self.speed) {
+                self.prefill.confirm(now, newest_started);
+            }
+        }
     }
 
     /// Puts the budget under a lease, if it is not under one already. A new lease is empty.

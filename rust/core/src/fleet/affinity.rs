@@ -4,14 +4,15 @@ use std::num::NonZeroUsize;
 
 use lru::LruCache;
 
-use crate::ids::{BackendId, ResponseId, SessionId};
+use crate::ids::{BackendId, ModelId, ResponseId, SessionId};
 use crate::job::StoredResponse;
 
 /// How many sessions are remembered, and how many responses. The least recently used are forgotten first.
 const MAX_REMEMBERED: NonZeroUsize = NonZeroUsize::new(200_000).unwrap();
 
 pub(crate) struct Affinity {
-    sessions: LruCache<SessionId, BackendId>,
+    /// A session has a backend for each base model, so that its embeddings do not move its chat.
+    sessions: LruCache<(SessionId, ModelId), BackendId>,
     responses: LruCache<ResponseId, StoredResponse>,
 }
 
@@ -20,13 +21,13 @@ impl Affinity {
         Self { sessions: LruCache::sparse(MAX_REMEMBERED), responses: LruCache::sparse(MAX_REMEMBERED) }
     }
 
-    /// The backend of the session's latest request.
-    pub fn session_backend(&self, session: SessionId) -> Option<BackendId> {
-        self.sessions.peek(&session).copied()
+    /// The backend of the session's latest request for `model`.
+    pub fn session_backend(&self, session: SessionId, model: ModelId) -> Option<BackendId> {
+        self.sessions.peek(&(session, model)).copied()
     }
 
-    pub fn set_session_backend(&mut self, session: SessionId, backend: BackendId) {
-        self.sessions.put(session, backend);
+    pub fn set_session_backend(&mut self, session: SessionId, model: ModelId, backend: BackendId) {
+        self.sessions.put((session, model), backend);
     }
 
     /// A look-up counts as a use, and keeps the response remembered.

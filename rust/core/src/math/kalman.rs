@@ -46,6 +46,13 @@ impl<const N: usize> KalmanFit<N> {
         self.covariance = diagonal(self.prior_variance);
     }
 
+    /// Makes each weight less certain, by a standard deviation of `fraction` of itself.
+    pub fn widen(&mut self, fraction: f64) {
+        for i in 0..N {
+            self.covariance[i][i] += (fraction * self.weights[i]).powi(2);
+        }
+    }
+
     pub fn predict(&self, features: &[f64; N]) -> f64 {
         dot(&self.weights, features)
     }

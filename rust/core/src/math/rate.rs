@@ -18,6 +18,11 @@ impl RecentRate {
         self.updated_at = now;
     }
 
+    pub fn take_back(&mut self, now: Time, amount: f64) {
+        self.add(now, -amount);
+        self.decayed_sum = self.decayed_sum.max(0.0);
+    }
+
     pub fn per_second(&self, now: Time) -> f64 {
         let age = (now - self.updated_at).max(0.0);
         self.decayed_sum * (-age / DECAY_SECONDS).exp() / DECAY_SECONDS

@@ -12,6 +12,7 @@ use crate::predict::{HORIZON_TOKENS, Survival};
 const SAFETY_STD_DEVS: f64 = 1.0;
 /// No KV cache is this large, and the squares of many such sizes still add up within 63 bits.
 const MAX_REQUEST_KV_TOKENS: u64 = 1 << 24;
+const MAX_VARIANCE: i64 = MAX_REQUEST_KV_TOKENS.pow(2) as i64;
 
 /// The change in memory at each horizon, for one request or for the sum of many.
 ///
@@ -47,6 +48,16 @@ impl GrowthForecast {
     pub fn certain(growth: u64) -> Self {
         let growth = growth as i64;
         Self([Change { if_none_ends: growth, mean: growth, variance: 0 }; HORIZON_TOKENS.len()])
+    }
+
+    /// For `count` independent requests like this one.
+    pub fn times(self, count: u32) -> Self {
+        let count = i64::from(count);
+        Self(self.0.map(|change| Change {
+            if_none_ends: change.if_none_ends * count,
+            mean: change.mean * count,
+            variance: change.variance.saturating_mul(count).min(MAX_VARIANCE),
+        }))
     }
 
     /// The growth if no request ends. It is never below [`Self::peak`], and is quicker to compute.
@@ -97,12 +108,12 @@ mod tests {
 
     #[test]
     fn requests_that_all_go_on_need_all_of_their_growth() {
-        assert_eq!(peak_of(20, [1.0; 8]), 20 * 300);
+        assert_eq!(peak_of(20, [1.0; 10]), 20 * 300);
     }
 
     #[test]
     fn requests_that_end_one_by_one_make_room_for_each_other() {
-        let peak = peak_of(20, [1.0, 0.94, 0.88, 0.78, 0.6, 0.37, 0.14, 0.02]);
+        let peak = peak_of(20, [1.0, 0.94, 0.88, 0.78, 0.6, 0.37, 0.14, 0.02, 0.0, 0.0]);
         assert!((20 * 8..20 * 32).contains(&peak), "{peak}");
     }
 }

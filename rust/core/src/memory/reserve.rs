@@ -5,9 +5,11 @@ use crate::config::{Admission, Config, Mechanism};
 use crate::predict::{HORIZON_TOKENS, OutputLengths, Survival};
 use crate::request::Request;
 
-/// The reserve for a request with no output limit. It rolls forward as the output grows.
-const UNLIMITED_OUTPUT_RESERVE_TOKENS: u64 = 1024;
-/// That reserve is at most the longest possible sequence divided by this, for the sake of tiny KV caches.
+/// The reserve under strict admission for a request with no output limit. It rolls forward as the output
+/// grows.
+const STRICT_UNLIMITED_RESERVE_TOKENS: u64 = 1024;
+/// In any mode, such a reserve is at most the longest possible sequence divided by this, for the sake of tiny
+/// KV caches.
 const UNLIMITED_OUTPUT_SEQUENCE_DIVISOR: u64 = 4;
 const LAST_HORIZON_TOKENS: u32 = HORIZON_TOKENS[HORIZON_TOKENS.len() - 1];
 
@@ -54,7 +56,7 @@ impl<'a> OutputForecast<'a> {
         let survival = (config.admission != Admission::Strict).then(|| {
             match lengths.filter(|_| config.uses(Mechanism::LearnedLengths)) {
                 Some(lengths) => lengths.survival(output_so_far, request.min_tokens),
-                None => [1.0; HORIZON_TOKENS.len()],
+                None => OutputLengths::default().survival(output_so_far, request.min_tokens),
             }
         });
         Self { request, output_so_far, survival }
@@ -67,8 +69,12 @@ impl<'a> OutputForecast<'a> {
     pub fn reserve(&self, spec: &BackendSpec, progress_lag_tokens: Option<u32>) -> OutputReserve {
         let tokens_left = spec.max_tokens(self.request).map(|limit| limit.saturating_sub(self.output_so_far));
         let max_tokens = tokens_left.unwrap_or_else(|| {
-            UNLIMITED_OUTPUT_RESERVE_TOKENS.min(spec.sequence_limit() / UNLIMITED_OUTPUT_SEQUENCE_DIVISOR)
-                as u32
+            let ahead = if self.survival.is_some() {
+                LAST_HORIZON_TOKENS.into()
+            } else {
+                STRICT_UNLIMITED_RESERVE_TOKENS
+            };
+            ahead.min(spec.sequence_limit() / UNLIMITED_OUTPUT_SEQUENCE_DIVISOR) as u32
         });
         let Some(mut survival) = self.survival else {
             return OutputReserve { max_tokens, unseen_tokens: 0, survival: None };

@@ -4,8 +4,8 @@ use super::gates::Conditions;
 use super::offer::Offer;
 use super::score::{SIGNIFICANT_RATIO, score};
 use crate::config::{Mechanism, Policy};
-use crate::fleet::{Affinity, Fleet};
-use crate::ids::BackendIndex;
+use crate::fleet::Fleet;
+use crate::ids::{BackendId, BackendIndex};
 use crate::job::{PlacementReason, WaitCause};
 use crate::queue::Waiter;
 
@@ -86,7 +86,7 @@ fn is_worth_waiting(
 pub(crate) fn reason_for(
     policy: Policy,
     fleet: &Fleet,
-    affinity: &Affinity,
+    session_backend: Option<BackendId>,
     waiter: &Waiter,
     chosen: &Offer,
     offers: &[Offer],
@@ -94,7 +94,7 @@ pub(crate) fn reason_for(
     let backend = fleet[chosen.position].id();
     if waiter.continues.is_some_and(|stored| stored.backend == backend) {
         PlacementReason::StoredResponse
-    } else if waiter.job.session.and_then(|session| affinity.session_backend(session)) == Some(backend) {
+    } else if session_backend == Some(backend) {
         PlacementReason::Session
     } else if offers.len() == 1 {
         PlacementReason::OnlyBackend

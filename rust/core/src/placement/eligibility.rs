@@ -27,7 +27,8 @@ pub(crate) fn find_eligible(
     let find = |id: BackendId| eligible.iter().copied().find(|&position| fleet[position].id() == id);
     let response_home = waiter.continues.and_then(|stored| find(stored.backend));
     let session_home = || {
-        find(affinity.session_backend(waiter.job.session?)?).filter(|&position| size.fits(&fleet[position]))
+        find(affinity.session_backend(waiter.job.session?, pool.model)?)
+            .filter(|&position| size.fits(&fleet[position]))
     };
     match response_home.or_else(session_home) {
         Some(home) => eligible.retain(|&position| position == home),

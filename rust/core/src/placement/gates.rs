@@ -4,7 +4,7 @@
 //! waits in an engine cannot. So an engine is given just enough to stay busy.
 
 use crate::backend::{Backend, Pacer};
-use crate::config::{Config, Mechanism};
+use crate::config::{Admission, Config, Mechanism};
 use crate::job::WaitCause;
 use crate::queue::Waiter;
 use crate::time::Time;
@@ -16,6 +16,10 @@ const MIN_BACKLOG_SECONDS: f64 = 0.1;
 /// choice of backend. The allowed backlog then grows by this fraction of that time, by at most this multiple.
 const EXTRA_BACKLOG_PER_QUEUED_SECOND: f64 = 0.1;
 const MAX_EXTRA_BACKLOG_MULTIPLE: f64 = 3.0;
+
+/// Under a TTFT target, a backend whose prefill has not been timed yet gets only this many streams that have
+/// no first token. One is being prefilled, and the other keeps the engine busy after it.
+const MAX_UNTIMED_STREAMS: usize = 2;
 
 /// The pacer aims for this fraction of the token-gap target. The rest absorbs bursts.
 const TOKEN_GAP_USED_FRACTION: f64 = 0.88;
@@ -55,7 +59,7 @@ impl Conditions<'_> {
 
     /// Why the engine would keep the job in a queue of its own, rather than start on it soon.
     pub(super) fn obstacle_in_engine(&self, backend: &Backend, waiter: &Waiter) -> Option<WaitCause> {
-        if self.has_prefill_backlog(backend) {
+        if self.has_prefill_backlog(backend) || is_being_timed(backend, waiter) {
             Some(WaitCause::Prefill)
         } else {
             self.engine_is_queueing(backend, waiter).then_some(WaitCause::EngineQueue)
@@ -68,7 +72,7 @@ impl Conditions<'_> {
             let extra = EXTRA_BACKLOG_PER_QUEUED_SECOND * self.seconds_since_queue_was_empty;
             allowed_seconds += extra.min(MAX_EXTRA_BACKLOG_MULTIPLE * allowed_seconds);
         }
-        let backlog_seconds = backend.speed().prefill_seconds(backend.backlog_tokens(self.now));
+        let backlog_seconds = backend.speed().least_prefill_seconds(backend.backlog_tokens(self.now));
         self.config.uses(Mechanism::BacklogGate) && backlog_seconds > allowed_seconds
     }
 
@@ -111,6 +115,25 @@ impl Conditions<'_> {
         let limit = MAX_HEAD_START_BURST_FRACTION * Pacer::burst_seconds(backend.speed());
         (HEAD_START_PER_SECOND_WAITED * (self.now - waiter.effective_arrival)).min(limit).max(-limit)
     }
+}
+
+/// The KV tokens that the ledger may fill, if the backend has a budget.
+pub(super) fn usable_budget(config: &Config, backend: &Backend, now: Time) -> Option<u64> {
+    let budget = backend.spec().budget?;
+    if !config.uses(Mechanism::EngineFeedback) {
+        return Some(budget);
+    }
+    let usable = backend.feedback().usable_budget(now, budget);
+    Some(if config.admission == Admission::Strict { usable.min(budget) } else { usable })
+}
+
+/// Whether a stream with a TTFT target has to wait for the backend's first timings. On a GPU they come within
+/// milliseconds. On a CPU, a burst that was sent at once would miss its targets before anything was learned.
+fn is_being_timed(backend: &Backend, waiter: &Waiter) -> bool {
+    waiter.target.is_some()
+        && waiter.job.request.stream
+        && !backend.speed().is_prefill_known()
+        && backend.streams_awaiting_first_token() >= MAX_UNTIMED_STREAMS
 }
 
 /// The seconds by which a prefill of `uncached_tokens` moves the backend's pacer on. Prefill stalls decoding,

@@ -5,12 +5,14 @@
 //! 3. `score` puts a cost on each offer.
 //! 4. `choice` takes the cheapest that is admissible.
 
+mod batch;
 mod choice;
 mod eligibility;
 mod gates;
 mod offer;
 mod score;
 
+pub(crate) use batch::running_part_of_batch;
 pub(crate) use choice::{Choice, choose, reason_for};
 pub(crate) use eligibility::find_eligible;
 pub(crate) use gates::{Conditions, pace_seconds};

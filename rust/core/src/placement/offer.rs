@@ -1,8 +1,8 @@
 //! Whether one job fits on one backend at this moment.
 
-use super::gates::Conditions;
+use super::batch::first_part_of_batch;
+use super::gates::{Conditions, usable_budget};
 use crate::backend::{Backend, Demand};
-use crate::config::{Admission, Mechanism};
 use crate::ids::BackendIndex;
 use crate::job::WaitCause;
 use crate::memory::OutputForecast;
@@ -16,10 +16,12 @@ pub(crate) struct Offer {
     pub matched: PrefixMatch,
     /// The prompt tokens that the engine would have to prefill.
     pub uncached_tokens: u64,
+    /// In each sequence.
+    pub expected_output_tokens: u32,
     /// `None` if the backend would take the job now, given enough lease.
     pub obstacle: Option<WaitCause>,
-    /// The job would take this offer, rather than wait for a backend that has more of its prompt. `choice` fills
-    /// it in.
+    /// The job would take this offer, rather than wait for a backend that has more of its prompt. `choice`
+    /// fills it in.
     pub is_acceptable: bool,
     /// The further KV tokens of lease that this gateway needs for the job; 0 if it has enough.
     pub lease_deficit: u64,
@@ -45,15 +47,16 @@ impl Offer {
         set_aside: Option<WaitCause>,
     ) -> Self {
         let request = &*waiter.job.request;
-        let demand =
-            backend.ledger().demand(request, &waiter.price, &backend.output_reserve(forecast, request));
+        let reserve = backend.output_reserve(forecast, request);
+        let further_prompts = first_part_of_batch(conditions.config, backend, waiter, &reserve);
+        let demand = backend.ledger().demand(request, &waiter.price, &reserve, further_prompts);
         let mut shortfall = memory_shortfall(conditions, backend, &demand);
         let mut lease_deficit = lease_deficit(backend, &demand);
         let memory_cause = if shortfall > 0 { WaitCause::Memory } else { WaitCause::Lease };
         if conditions.leases_are_fixed {
             shortfall = shortfall.max(std::mem::take(&mut lease_deficit));
         }
-        let has_slots = backend.has_slots_for(request.sequences());
+        let has_slots = backend.has_slots_for(demand.sequences);
         let health_allows = backend.health().allows_another(backend.sequences(), conditions.now);
         let target_obstacle = conditions.obstacle_to_targets(backend, waiter, demand.uncached_tokens);
         let obstacle = if set_aside.is_some() {
@@ -73,7 +76,7 @@ impl Offer {
 
         if set_aside.is_some() {
             shortfall = u64::MAX;
-        } else if request.sequences() > 1 && !has_slots {
+        } else if demand.sequences > 1 && !has_slots {
             // Single sequence slots come free in turn, but several at once have to be saved up, like memory.
             shortfall = shortfall.max(1);
         }
@@ -83,6 +86,7 @@ impl Offer {
             uncached_tokens: demand.uncached_tokens,
             obstacle,
             is_acceptable: true,
+            expected_output_tokens: reserve.expected_tokens(),
             lease_deficit,
             meets_targets: target_obstacle.is_none(),
             health_allows,
@@ -97,15 +101,8 @@ impl Offer {
 }
 
 fn memory_shortfall(conditions: &Conditions, backend: &Backend, demand: &Demand) -> u64 {
-    let Some(budget) = backend.spec().budget else { return 0 };
-    let mut usable = budget;
-    if conditions.config.uses(Mechanism::EngineFeedback) {
-        usable = backend.feedback().usable_budget(conditions.now, budget);
-    }
-    if conditions.config.admission == Admission::Strict {
-        usable = usable.min(budget);
-    }
-    backend.ledger().shortfall(usable, demand)
+    let usable = usable_budget(conditions.config, backend, conditions.now);
+    usable.map_or(0, |usable| backend.ledger().shortfall(usable, demand))
 }
 
 fn lease_deficit(backend: &Backend, demand: &Demand) -> u64 {

@@ -1,7 +1,8 @@
 //! The cost of placing a job on a backend, counted in tokens of prefill. The cheapest backend is preferred.
 //!
 //! ```text
-//! (prefill backlog + uncached tokens x (3 + running) + 30 x running + adapter cost) x slowness
+//! (prefill backlog + uncached tokens x (3 + running) + 30 x running + adapter cost) x slowness + slow
+//! decoding
 //! ```
 
 use super::gates::Conditions;
@@ -9,6 +10,7 @@ use super::offer::Offer;
 use crate::backend::Backend;
 use crate::config::{Mechanism, Policy};
 use crate::fleet::Fleet;
+use crate::predict::SpeedModel;
 use crate::queue::Waiter;
 
 /// Each token of prefill costs 1 for each running sequence that it stalls. It costs this much more for
@@ -18,6 +20,9 @@ const COST_PER_OWN_PREFILL_TOKEN: f64 = 3.0;
 const COST_PER_RUNNING_SEQUENCE: f64 = 30.0;
 /// Loading a LoRA adapter costs this much for itself, and again for each adapter that is running there.
 const COST_PER_ADAPTER: f64 = 1000.0;
+/// GPUs prefill about 250 tokens in the time of one decode step. A much higher ratio means that the speed of
+/// prefill has not been learned.
+const MAX_PREFILL_TOKENS_PER_STEP: f64 = 500.0;
 /// Speeds and costs that differ by less than this factor are within the noise of their estimates.
 pub(super) const SIGNIFICANT_RATIO: f64 = 1.2;
 
@@ -29,14 +34,23 @@ pub(super) fn score(conditions: &Conditions, fleet: &Fleet, waiter: &Waiter, off
     }
     let reference_times = offers.iter().filter_map(|offer| fleet[offer.position].speed().reference_seconds());
     let fastest = reference_times.fold(f64::INFINITY, f64::min);
+    let reference_steps =
+        offers.iter().filter_map(|offer| fleet[offer.position].speed().reference_step_seconds());
+    let fastest_step = reference_steps.fold(f64::INFINITY, f64::min);
     for offer in offers {
         let backend = &fleet[offer.position];
+        let speed = backend.speed();
         offer.cost = match conditions.config.policy {
             Policy::RoundRobin => 0.0,
             Policy::LeastLoad => backend.sequences().into(),
             Policy::Prefix => {
                 work_cost(conditions, backend, waiter, offer, popular_tokens)
-                    * slowness(conditions, backend, fastest)
+                    * slowness(conditions, speed.reference_seconds(), fastest)
+                    + slow_decode_cost(
+                        speed,
+                        offer,
+                        slowness(conditions, speed.reference_step_seconds(), fastest_step),
+                    )
             }
         };
     }
@@ -65,10 +79,18 @@ fn work_cost(
     cost
 }
 
-/// 1 for a backend that is about as fast as the fastest, or whose speed is not known yet; more for a slower
-/// one.
-fn slowness(conditions: &Conditions, backend: &Backend, fastest_reference_seconds: f64) -> f64 {
-    let seconds =
-        backend.speed().reference_seconds().filter(|_| conditions.config.uses(Mechanism::LearnedSpeeds));
-    seconds.map_or(1.0, |seconds| (seconds / fastest_reference_seconds / SIGNIFICANT_RATIO).max(1.0))
+/// The time that the job's own output would lose on this backend against the fastest, in tokens of prefill on
+/// the fastest. It is what moves a chat off a backend that has its prefix but has become slow.
+fn slow_decode_cost(speed: &SpeedModel, offer: &Offer, decode_slowness: f64) -> f64 {
+    let prefill_tokens_per_step = speed.step_seconds(0.0) / speed.prefill_seconds(1.0);
+    f64::from(offer.expected_output_tokens)
+        * prefill_tokens_per_step.min(MAX_PREFILL_TOKENS_PER_STEP)
+        * (decode_slowness - 1.0)
+}
+
+/// 1 for a backend that takes about as many `seconds` as the fastest, or whose speed is not known; more for a
+/// slower one.
+fn slowness(conditions: &Conditions, seconds: Option<f64>, fastest_seconds: f64) -> f64 {
+    let seconds = seconds.filter(|_| conditions.config.uses(Mechanism::LearnedSpeeds));
+    seconds.map_or(1.0, |seconds| (seconds / fastest_seconds / SIGNIFICANT_RATIO).max(1.0))
 }

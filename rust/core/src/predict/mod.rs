@@ -2,8 +2,9 @@
 
 mod output_length;
 mod speed;
+mod surprise;
 mod tokens;
 
 pub(crate) use output_length::{HORIZON_TOKENS, OutputLengths, Survival};
-pub(crate) use speed::{SpeedModel, SpeedWeights, Work};
+pub(crate) use speed::{EngineSpeeds, SpeedModel, SpeedWeights, Work};
 pub(crate) use tokens::TokenEstimator;

@@ -7,11 +7,26 @@
 use std::sync::LazyLock;
 
 /// The distances ahead, in output tokens, at which a request's future is forecast.
-pub(crate) const HORIZON_TOKENS: [u32; 8] = [8, 16, 32, 64, 128, 256, 512, 1024];
+pub(crate) const HORIZON_TOKENS: [u32; 10] = [8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096];
+/// Up to this far ahead, an output is expected to go on unless there is evidence that such outputs end.
+/// Further ahead it takes evidence that they go on. A new gateway would otherwise reserve all of a large
+/// `max_tokens`.
+const NEAR_TOKENS: u32 = 1024;
+/// The fraction of the imagined outputs that end in each range further ahead than that: half for each
+/// doubling.
+const FAR_PRIOR_ENDING_FRACTION: f32 = 0.3;
 
-/// For each horizon, the chance that a request is still running when it reaches the horizon before that one.
-/// The first entry is therefore always 1.
+/// For each horizon, the chance that a request is still running on its way there: at [`checked_at`].
 pub(crate) type Survival = [f32; HORIZON_TOKENS.len()];
+
+/// How far ahead a request's survival is taken for a horizon. For a near one that is the horizon before it,
+/// since a request that ends anywhere between the two has grown first.
+fn checked_at(horizon: usize) -> u32 {
+    match HORIZON_TOKENS[horizon] {
+        far if far > NEAR_TOKENS => far,
+        _ => horizon.checked_sub(1).map_or(0, |before| HORIZON_TOKENS[before]),
+    }
+}
 
 const RANGES: usize = 36;
 /// The length in tokens at which each range ends: 4 for the first, and then 1.41 times the one before.
@@ -22,6 +37,10 @@ const PRIOR_OUTPUTS: f32 = 3.0;
 /// A range remembers about this many of the latest outputs, so that the estimate follows a change.
 const REMEMBERED_OUTPUTS: f32 = 200.0;
 const MIN_OUTPUTS_FOR_EVIDENCE: f32 = 20.0;
+/// The forecast is checked against as many of the latest outputs as were expected to give this many ends.
+const CHECKED_ENDS: f32 = 12.0;
+/// By chance alone, the ends in such a check can fall short of those expected by about this factor.
+const CHECK_TOLERANCE: f32 = 2.0;
 
 /// The output lengths of one model, or of one tenant's requests to it.
 #[derive(Clone, Debug)]
@@ -30,11 +49,15 @@ pub(crate) struct OutputLengths {
     observed: [f32; RANGES],
     /// For each range, the outputs that ended in it.
     ended: [f32; RANGES],
+    /// The ends that the estimate expected of the latest outputs, and those that came. When running outputs
+    /// outlive the forecast, this shows long before the ranges' own counts have moved.
+    recent_expected_ends: f32,
+    recent_ends: f32,
 }
 
 impl Default for OutputLengths {
     fn default() -> Self {
-        Self { observed: [0.0; RANGES], ended: [0.0; RANGES] }
+        Self { observed: [0.0; RANGES], ended: [0.0; RANGES], recent_expected_ends: 0.0, recent_ends: 0.0 }
     }
 }
 
@@ -48,6 +71,12 @@ impl OutputLengths {
     pub fn observe(&mut self, from: u32, to: u32, stopped: bool) {
         let last = range_of(to);
         for range in range_of(from)..last + usize::from(stopped) {
+            self.recent_expected_ends += self.ended[range] / (self.observed[range] + PRIOR_OUTPUTS);
+            self.recent_ends += f32::from(range == last);
+            let forgetting = (CHECKED_ENDS / self.recent_expected_ends.max(self.recent_ends)).min(1.0);
+            self.recent_expected_ends *= forgetting;
+            self.recent_ends *= forgetting;
+
             let decay = (REMEMBERED_OUTPUTS / (self.observed[range] + 1.0)).min(1.0);
             self.observed[range] = (self.observed[range] + 1.0) * decay;
             self.ended[range] = (self.ended[range] + f32::from(range == last)) * decay;
@@ -63,26 +92,30 @@ impl OutputLengths {
         let mut length = so_far.max(min_tokens) as f32;
         let mut range = range_of(so_far.max(min_tokens));
         let mut chance = 1.0;
+        let near_end = so_far as f32 + NEAR_TOKENS as f32;
+        let trust = ((CHECK_TOLERANCE * self.recent_ends + 1.0) / (self.recent_expected_ends + 1.0)).min(1.0);
         std::array::from_fn(|horizon| {
-            let ahead = horizon.checked_sub(1).map_or(0, |before| HORIZON_TOKENS[before]);
-            let goal = so_far as f32 + ahead as f32;
+            let goal = so_far as f32 + checked_at(horizon) as f32;
             while length < goal && range < RANGES {
-                let next = RANGE_ENDS[range].min(goal).max(length);
-                chance *= self.survival_within(range, next) / self.survival_within(range, length);
+                let is_far = length >= near_end;
+                let next = RANGE_ENDS[range].min(if is_far { goal } else { goal.min(near_end) }).max(length);
+                let prior_ended = if is_far { FAR_PRIOR_ENDING_FRACTION * PRIOR_OUTPUTS } else { 0.0 };
+                let ending =
+                    (trust * self.ended[range] + prior_ended) / (self.observed[range] + PRIOR_OUTPUTS);
+                chance *= survival_within(range, ending, next) / survival_within(range, ending, length);
                 length = next;
                 range += usize::from(next >= RANGE_ENDS[range]);
             }
             chance.clamp(0.0, 1.0)
         })
     }
+}
 
-    /// The chance that an output which enters `range` reaches `length`. The outputs that end in a range are
-    /// taken to end evenly over it.
-    fn survival_within(&self, range: usize, length: f32) -> f32 {
-        let start = range.checked_sub(1).map_or(0.0, |before| RANGE_ENDS[before]);
-        let ending_fraction = self.ended[range] / (self.observed[range] + PRIOR_OUTPUTS);
-        1.0 - ending_fraction / (RANGE_ENDS[range] - start) * (length - start)
-    }
+/// The chance that an output which enters `range` reaches `length`, if `ending_fraction` of them end in that
+/// range. They are taken to end evenly over it.
+fn survival_within(range: usize, ending_fraction: f32, length: f32) -> f32 {
+    let start = range.checked_sub(1).map_or(0.0, |before| RANGE_ENDS[before]);
+    1.0 - ending_fraction / (RANGE_ENDS[range] - start) * (length - start)
 }
 
 #[cfg(test)]
@@ -98,7 +131,7 @@ mod tests {
 
     #[test]
     fn without_evidence_nothing_is_expected_to_end() {
-        assert_eq!(OutputLengths::default().survival(10, 0), [1.0; 8]);
+        assert_eq!(OutputLengths::default().survival(10, 0)[..8], [1.0; 8]);
     }
 
     #[test]

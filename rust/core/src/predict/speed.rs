@@ -1,5 +1,6 @@
 //! Learns how fast a backend prefills and decodes, from the timing of the replies that pass through.
 
+use super::surprise::{Judgement, SurpriseRun};
 use crate::math::{KalmanFit, Prior};
 
 /// Seconds for each of: a request, a decode step, a token of context in a step, a token of prefill, and an
@@ -14,6 +15,7 @@ const PRIOR_WEIGHTS: [Prior; 5] = [
     Prior { mean: 2e-5, std_dev: 3e-4, min: 1e-8 },
     Prior { mean: 0.0, std_dev: 0.005, min: 0.0 },
 ];
+const STEP_WEIGHT: usize = 1;
 const PREFILL_WEIGHT: usize = 3;
 /// A timing's standard deviation: this fraction of the measured and the predicted time together, and a floor.
 const TIMING_NOISE: f64 = 0.1;
@@ -21,6 +23,10 @@ const MIN_TIMING_NOISE_SECONDS: f64 = 0.001;
 /// The fraction by which a weight may change between two timings.
 const WEIGHT_DRIFT: f64 = 0.01;
 const DECODE_SAMPLES_TO_KNOW_SPEED: u64 = 20;
+const FIRST_TOKEN_SAMPLES_TO_KNOW_PREFILL: u64 = 3;
+/// An engine's own mean times include the work for the other requests in each step. So a new gateway starts
+/// from this fraction of them.
+const ENGINE_MEAN_FRACTION: f64 = 0.5;
 /// The work by which backends' speeds are compared.
 const REFERENCE_WORK: Work = Work {
     requests: 0.0,
@@ -57,29 +63,56 @@ impl Work {
     }
 }
 
+/// Mean times by the engine's own counters. Each is an upper bound on the time for the work itself.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct EngineSpeeds {
+    pub seconds_per_prefill_token: Option<f64>,
+    pub seconds_per_step: Option<f64>,
+}
+
 /// Predicts the seconds that one backend takes for some [`Work`], as a weighted sum of its parts.
 #[derive(Debug)]
 pub(crate) struct SpeedModel {
     fit: KalmanFit<5>,
-    samples: u64,
+    first_token_samples: u64,
     /// The samples that spanned several decode steps. First tokens alone say more of queues than of speed.
     decode_samples: u64,
+    has_samples: bool,
+    first_token_surprises: SurpriseRun,
+    decode_surprises: SurpriseRun,
 }
 
 impl Default for SpeedModel {
     fn default() -> Self {
-        Self { fit: KalmanFit::new(PRIOR_WEIGHTS), samples: 0, decode_samples: 0 }
+        Self {
+            fit: KalmanFit::new(PRIOR_WEIGHTS),
+            first_token_samples: 0,
+            decode_samples: 0,
+            has_samples: false,
+            first_token_surprises: SurpriseRun::default(),
+            decode_surprises: SurpriseRun::default(),
+        }
     }
 }
 
 impl SpeedModel {
     pub fn has_samples(&self) -> bool {
-        self.samples > 0
+        self.has_samples
     }
 
     /// Whether enough has been timed for the predictions to be relied on.
     pub fn is_known(&self) -> bool {
         self.decode_samples >= DECODE_SAMPLES_TO_KNOW_SPEED
+    }
+
+    /// Whether a few first tokens have borne the predictions out.
+    pub fn is_prefill_known(&self) -> bool {
+        self.first_token_samples >= FIRST_TOKEN_SAMPLES_TO_KNOW_PREFILL
+    }
+
+    /// Keeps the predictions, but no longer counts them as known.
+    pub fn distrust(&mut self) {
+        self.decode_samples = 0;
     }
 
     pub fn known_weights(&self) -> Option<SpeedWeights> {
@@ -93,6 +126,12 @@ impl SpeedModel {
 
     pub fn prefill_seconds(&self, tokens: f64) -> f64 {
         self.fit.weights()[PREFILL_WEIGHT] * tokens
+    }
+
+    /// As [`Self::prefill_seconds`], less one standard deviation. It is 0 until something has been timed.
+    pub fn least_prefill_seconds(&self, tokens: f64) -> f64 {
+        let features = Work { prefill_tokens: tokens, ..Work::default() }.features();
+        (self.fit.predict(&features) - self.fit.std_dev(&features)).max(0.0)
     }
 
     pub fn step_seconds(&self, context_tokens: f64) -> f64 {
@@ -114,13 +153,49 @@ impl SpeedModel {
         self.is_known().then(|| self.seconds(REFERENCE_WORK))
     }
 
-    /// Learns that `work` took `seconds`.
+    /// The time of a decode step under a fixed, typical load.
+    pub fn reference_step_seconds(&self) -> Option<f64> {
+        self.is_known().then(|| self.step_seconds(REFERENCE_WORK.context_tokens))
+    }
+
+    /// Takes in the engine's own recent speeds. They stand in for timings until there are some, and after
+    /// that they overrule any belief that the engine is slower.
+    pub fn apply_engine_speeds(&mut self, engine: EngineSpeeds) {
+        let mut weights = *self.fit.weights();
+        for (weight, seconds) in
+            [(PREFILL_WEIGHT, engine.seconds_per_prefill_token), (STEP_WEIGHT, engine.seconds_per_step)]
+        {
+            if let Some(seconds) = seconds {
+                weights[weight] = if self.has_samples {
+                    weights[weight].min(seconds)
+                } else {
+                    ENGINE_MEAN_FRACTION * seconds
+                };
+            }
+        }
+        self.fit.set_weights(weights);
+    }
+
+    /// Learns that `work` took `seconds`. A timing far from the prediction counts only if the next ones
+    /// agree.
     pub fn observe(&mut self, work: Work, seconds: f64) {
-        // The noise grows with the measured time, so that one long stall moves the weights little.
-        let noise = TIMING_NOISE * (seconds + self.seconds(work)) + MIN_TIMING_NOISE_SECONDS;
+        let is_decode = work.steps > 1.0;
+        let surprises = if is_decode { &mut self.decode_surprises } else { &mut self.first_token_surprises };
+        let predicted = self.fit.predict(&work.features());
+        let ratio = (seconds + MIN_TIMING_NOISE_SECONDS) / (predicted + MIN_TIMING_NOISE_SECONDS);
+        let seconds = match surprises.judge(ratio) {
+            Judgement::Ordinary => seconds,
+            Judgement::Outlier => return,
+            Judgement::Change(factor) => {
+                self.fit.widen((factor - 1.0).abs());
+                factor * predicted
+            }
+        };
+        let noise = TIMING_NOISE * (seconds + predicted) + MIN_TIMING_NOISE_SECONDS;
         self.fit.observe(&work.features(), seconds, noise, WEIGHT_DRIFT);
-        self.samples += 1;
-        self.decode_samples += u64::from(work.steps > 1.0);
+        self.has_samples = true;
+        self.decode_samples += u64::from(is_decode);
+        self.first_token_samples += u64::from(!is_decode);
     }
 
     fn seconds(&self, work: Work) -> f64 {

@@ -23,9 +23,10 @@ struct Account {
 #[derive(Default)]
 pub(super) struct TenantAccounts {
     accounts: HashMap<(Priority, TenantId), Account>,
-    /// For each priority, the virtual time at which the latest job was admitted. A tenant that begins to wait
-    /// starts from here, so that being idle earns no credit.
+    /// For each priority, the virtual time from which a tenant that begins to wait starts, so that being idle
+    /// earns no credit.
     clocks: [u64; Priority::COUNT],
+    waiting_tenants: [u64; Priority::COUNT],
 }
 
 impl TenantAccounts {
@@ -37,6 +38,7 @@ impl TenantAccounts {
         let account = self.accounts.entry((lane.priority, lane.tenant)).or_default();
         if account.waiting_jobs == 0 {
             account.virtual_time = account.virtual_time.max(self.clocks[lane.priority as usize]);
+            self.waiting_tenants[lane.priority as usize] += 1;
         }
         account.waiting_jobs += 1;
     }
@@ -45,6 +47,7 @@ impl TenantAccounts {
     pub fn job_left(&mut self, lane: LaneId, open_lanes: usize) {
         if let Some(account) = self.accounts.get_mut(&(lane.priority, lane.tenant)) {
             account.waiting_jobs -= 1;
+            self.waiting_tenants[lane.priority as usize] -= u64::from(account.waiting_jobs == 0);
         }
         if self.accounts.len() > 2 * open_lanes + MAX_IDLE_ACCOUNTS {
             self.accounts.retain(|_, account| account.waiting_jobs > 0);
@@ -55,8 +58,21 @@ impl TenantAccounts {
     pub fn charge(&mut self, lane: LaneId, work: u64) {
         if let Some(account) = self.accounts.get_mut(&(lane.priority, lane.tenant)) {
             let clock = &mut self.clocks[lane.priority as usize];
-            *clock = account.virtual_time.max(*clock);
+            // The clock moves with the work, as if one more tenant had had its part of it. If it only
+            // followed the jobs' start times, a run of first-time tenants would hold it still, and starve all
+            // others.
+            let part = work.div_ceil(self.waiting_tenants[lane.priority as usize] + 1);
+            *clock = account.virtual_time.max(*clock + part);
             account.virtual_time += work;
+        }
+    }
+
+    /// Replaces an earlier charge by the work that the job really took. A refund never takes a tenant back
+    /// past the clock, since that would be credit for a time when it kept no one waiting.
+    pub fn settle(&mut self, lane: LaneId, charged: u64, actual: u64) {
+        if let Some(account) = self.accounts.get_mut(&(lane.priority, lane.tenant)) {
+            let floor = account.virtual_time.min(self.clocks[lane.priority as usize]);
+            account.virtual_time = (account.virtual_time + actual).saturating_sub(charged).max(floor);
         }
     }
 }

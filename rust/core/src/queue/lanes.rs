@@ -10,8 +10,9 @@ use foldhash::HashMap;
 use strum::EnumCount;
 
 use super::fairness::TenantAccounts;
+use super::patience::Patience;
 use super::wait_clock::{JobClock, PoolClock};
-use super::waiter::{LaneId, Waiter};
+use super::waiter::{LaneId, QueueStay, Waiter};
 use crate::config::Priority;
 use crate::ids::{PoolId, TicketId};
 use crate::job::{WaitCause, WaitTimes};
@@ -23,6 +24,9 @@ const MIN_RETRY_AFTER: f64 = 1.0;
 const MAX_RETRY_AFTER: f64 = 60.0;
 /// A queue that has not moved lately is taken to drain at this many jobs a second.
 const MIN_DRAIN_RATE: f64 = 0.1;
+
+/// When the queue has too many bytes, the largest of this many of a lane's newest jobs is refused.
+const CANDIDATES_FOR_BYTES: usize = 64;
 
 /// A job in a list that is sorted by some time. Equal times go in order of submission.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -41,6 +45,7 @@ impl Timed {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Turn {
     priority: Priority,
+    is_deferred: bool,
     tenant_virtual_time: u64,
     arrival: Timed,
     pub lane: LaneId,
@@ -56,17 +61,20 @@ impl Turn {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Tail {
     priority: Priority,
-    lane_length: usize,
+    /// In jobs or in bytes, whichever the list is for.
+    lane_size: usize,
     last_arrival: Timed,
+    lane: LaneId,
 }
 
 #[derive(Default)]
 struct Lane {
-    /// By effective arrival.
+    /// By [`Waiter::sort_key`].
     jobs: BTreeSet<Timed>,
     estimated_tokens: u64,
-    /// This lane's entries in `PoolQueue::heads` and `Queue::tails`.
-    listed: Option<(Turn, Tail)>,
+    body_bytes: usize,
+    /// This lane's entries in `PoolQueue::heads` and the two lists of tails.
+    listed: Option<(Turn, Tail, Tail)>,
 }
 
 /// What waits in one lane.
@@ -95,9 +103,11 @@ pub(crate) struct Queue {
     entries: HashMap<TicketId, Entry>,
     lanes: BTreeMap<LaneId, Lane>,
     pools: BTreeMap<PoolId, PoolQueue>,
-    tails: BTreeSet<Tail>,
+    tails_by_jobs: BTreeSet<Tail>,
+    tails_by_bytes: BTreeSet<Tail>,
     deadlines: BTreeSet<Timed>,
     tenants: TenantAccounts,
+    patience: Patience,
     body_bytes: usize,
     last_ticket: TicketId,
     last_empty_at: Time,
@@ -114,9 +124,11 @@ impl Queue {
             entries: HashMap::default(),
             lanes: BTreeMap::new(),
             pools: BTreeMap::new(),
-            tails: BTreeSet::new(),
+            tails_by_jobs: BTreeSet::new(),
+            tails_by_bytes: BTreeSet::new(),
             deadlines: BTreeSet::new(),
             tenants: TenantAccounts::default(),
+            patience: Patience::new(),
             body_bytes: 0,
             last_ticket: TicketId::MIN,
             last_empty_at: Time::START,
@@ -172,47 +184,82 @@ impl Queue {
         let clock = JobClock::new(now, &pool.clock);
         self.tenants.job_entered(waiter.lane);
         self.body_bytes += waiter.job.body_bytes;
-        let lane = self.lanes.entry(waiter.lane).or_default();
-        lane.jobs.insert(Timed::new(waiter.effective_arrival, ticket));
-        lane.estimated_tokens += estimated_tokens;
-        self.relist(waiter.lane);
+        self.enter_lane(ticket, &waiter, estimated_tokens);
         self.deadlines.insert(Timed::new(waiter.deadline, ticket));
         self.entries.insert(ticket, Entry { waiter, estimated_tokens, clock });
         ticket
     }
 
-    /// Takes out a job that has been refused or whose client has left.
+    /// Takes out a job that is being refused.
     pub fn remove(&mut self, now: Time, ticket: TicketId) -> Option<(Waiter, WaitTimes)> {
         let Entry { waiter, estimated_tokens, clock } = self.entries.remove(&ticket)?;
         let waited = clock.read(now, &self.pools[&waiter.lane.pool].clock);
         self.total_waits += waited;
         self.body_bytes -= waiter.job.body_bytes;
         self.deadlines.remove(&Timed::new(waiter.deadline, ticket));
-        let lane = self.lanes.get_mut(&waiter.lane).expect("every waiting job is in a lane");
-        lane.jobs.remove(&Timed::new(waiter.effective_arrival, ticket));
-        lane.estimated_tokens -= estimated_tokens;
-        self.relist(waiter.lane);
+        self.leave_lane(waiter.lane, waiter.sort_key(), ticket, &waiter, estimated_tokens);
         self.tenants.job_left(waiter.lane, self.lanes.len());
         Some((waiter, waited))
     }
 
-    /// Takes out a job that is being admitted, and charges its tenant for `work_tokens`.
-    pub fn remove_admitted(&mut self, now: Time, ticket: TicketId, work_tokens: u64) -> (Waiter, WaitTimes) {
-        let Waiter { job, lane, .. } = self.waiter(ticket);
-        let (lane, work) = (*lane, (work_tokens as f64 / job.share).ceil() as u64);
-        self.tenants.charge(lane, work);
-        self.admissions.add(now, 1.0);
-        // The tenant's lanes for other pools have moved back too.
-        let mut from = Included(LaneId { pool: PoolId::MIN, ..lane });
-        while let Some((&other, _)) = self.lanes.range((from, Unbounded)).next()
-            && (other.priority, other.tenant) == (lane.priority, lane.tenant)
-        {
-            if other != lane {
-                self.relist(other);
-            }
-            from = Excluded(other);
+    /// Takes out a job whose client has left, if it is still waiting.
+    pub fn remove_abandoned(&mut self, now: Time, ticket: TicketId) {
+        if let Some((waiter, _)) = self.remove(now, ticket) {
+            self.patience.left_queue(now, waiter.lane, waiter.job.arrived);
         }
-        self.remove(now, ticket).expect("the job is waiting")
+    }
+
+    /// Takes out a job that is being admitted, and charges its tenant for `work_tokens`.
+    pub fn remove_admitted(
+        &mut self,
+        now: Time,
+        ticket: TicketId,
+        work_tokens: u64,
+    ) -> (Waiter, WaitTimes, QueueStay) {
+        let Waiter { job, lane, .. } = self.waiter(ticket);
+        let stay =
+            QueueStay { lane: *lane, arrived: job.arrived, admitted: now, share: job.share, work_tokens };
+        self.tenants.charge(stay.lane, per_share(work_tokens, stay));
+        self.admissions.add(now, 1.0);
+        let (waiter, waited) = self.remove(now, ticket).expect("the job is waiting");
+        self.relist_tenant(stay.lane);
+        (waiter, waited, stay)
+    }
+
+    /// Corrects a tenant's charge for a flight that has ended, to the work that it really took.
+    pub fn settle(&mut self, stay: QueueStay, work_tokens: u64) {
+        self.tenants.settle(stay.lane, per_share(stay.work_tokens, stay), per_share(work_tokens, stay));
+        self.relist_tenant(stay.lane);
+    }
+
+    /// Learns whether the client of an admitted job stayed for its whole reply.
+    pub fn learn_patience(&mut self, now: Time, stay: QueueStay, has_stayed: bool) {
+        if has_stayed { self.patience.stayed(stay) } else { self.patience.left_flight(now, stay) }
+    }
+
+    /// Defers the jobs whose clients are likely to give up, and restores those whose clients have proved
+    /// patient. A job with a TTFT target is refused in time anyway, and is left alone.
+    pub fn review_deferrals(&mut self, now: Time) {
+        if self.patience.is_empty() {
+            return;
+        }
+        let mut switching = Vec::new();
+        for (&id, lane) in &self.lanes {
+            let twin = self.lanes.get(&LaneId { is_deferred: !id.is_deferred, ..id });
+            let jobs = lane.jobs.len() + twin.map_or(0, |twin| twin.jobs.len());
+            let ages = self.patience.deferred_ages(now, id, jobs);
+            let age = |job: &Timed| now - self.waiter(job.ticket).job.arrived;
+            if id.is_deferred {
+                let is_patient = |job: &&Timed| ages.as_ref().is_none_or(|ages| age(job) >= ages.end);
+                switching.extend(lane.jobs.iter().rev().take_while(is_patient).map(|job| job.ticket));
+            } else if let Some(ages) = ages {
+                let arrivals =
+                    Timed::new(now - ages.end, TicketId::MIN)..Timed::new(now - ages.start, TicketId::MIN);
+                let has_no_target = |job: &&Timed| self.waiter(job.ticket).target.is_none();
+                switching.extend(lane.jobs.range(arrivals).take_while(has_no_target).map(|job| job.ticket));
+            }
+        }
+        switching.into_iter().for_each(|ticket| self.switch_lane(ticket));
     }
 
     /// Makes every job follow its pool's cause again. A pass begins with this.
@@ -266,10 +313,18 @@ impl Queue {
         self.deadlines.first().map(|first| first.ticket).filter(|&ticket| self.waiter(ticket).deadline <= now)
     }
 
-    /// The job to refuse when the queue is full: the newest one in the longest lane of the lowest priority.
-    /// A tenant that fills the queue therefore keeps no other tenant out.
-    pub fn first_to_refuse(&self) -> Option<TicketId> {
-        self.tails.last().map(|tail| tail.last_arrival.ticket)
+    /// The job to refuse when too many wait: the last one in the longest lane of the lowest priority. A
+    /// tenant that fills the queue therefore keeps no other tenant out.
+    pub fn first_to_refuse_for_count(&self) -> Option<TicketId> {
+        self.tails_by_jobs.last().map(|tail| tail.last_arrival.ticket)
+    }
+
+    /// The job to refuse when the bodies take too much: a large, new one in the lane of the lowest priority
+    /// that has the most bytes.
+    pub fn first_to_refuse_for_bytes(&self) -> Option<TicketId> {
+        let newest =
+            self.lanes[&self.tails_by_bytes.last()?.lane].jobs.iter().rev().take(CANDIDATES_FOR_BYTES);
+        newest.map(|job| job.ticket).max_by_key(|&ticket| (self.waiter(ticket).job.body_bytes, ticket))
     }
 
     pub fn lane_sizes(&self) -> impl Iterator<Item = LaneSize> {
@@ -283,11 +338,12 @@ impl Queue {
     /// For each pool, the job with the earliest effective arrival in its highest waiting priority, whatever
     /// its tenant. They are sorted in that same order.
     pub fn most_urgent_of_each_pool(&self) -> impl Iterator<Item = &Waiter> {
-        let most_urgent =
-            |pool: &PoolQueue| pool.heads.iter().map(|turn| (turn.priority, turn.arrival)).min();
+        let most_urgent = |pool: &PoolQueue| {
+            pool.heads.iter().map(|turn| (turn.priority, turn.is_deferred, turn.arrival)).min()
+        };
         let mut firsts: Vec<_> = self.pools.values().filter_map(most_urgent).collect();
         firsts.sort_unstable();
-        firsts.into_iter().map(|(_, arrival)| self.waiter(arrival.ticket))
+        firsts.into_iter().map(|(.., arrival)| self.waiter(arrival.ticket))
     }
 
     pub(super) fn first_turn_of_each_pool(&self) -> impl Iterator<Item = Turn> {
@@ -305,13 +361,59 @@ impl Queue {
         Some(Turn { tenant_virtual_time: self.tenants.virtual_time(turn.lane), arrival, ..turn })
     }
 
-    /// Brings `heads` and `tails` up to date with a lane, and drops the lane if it is empty.
+    fn enter_lane(&mut self, ticket: TicketId, waiter: &Waiter, estimated_tokens: u64) {
+        let lane = self.lanes.entry(waiter.lane).or_default();
+        lane.jobs.insert(Timed::new(waiter.sort_key(), ticket));
+        lane.estimated_tokens += estimated_tokens;
+        lane.body_bytes += waiter.job.body_bytes;
+        self.relist(waiter.lane);
+    }
+
+    fn leave_lane(
+        &mut self,
+        id: LaneId,
+        sort_key: Time,
+        ticket: TicketId,
+        waiter: &Waiter,
+        estimated_tokens: u64,
+    ) {
+        let lane = self.lanes.get_mut(&id).expect("every waiting job is in a lane");
+        lane.jobs.remove(&Timed::new(sort_key, ticket));
+        lane.estimated_tokens -= estimated_tokens;
+        lane.body_bytes -= waiter.job.body_bytes;
+        self.relist(id);
+    }
+
+    /// Moves a job from an ordinary lane to the deferred one beside it, or back.
+    fn switch_lane(&mut self, ticket: TicketId) {
+        let mut entry = self.entries.remove(&ticket).expect("the job is waiting");
+        let (old_lane, old_key) = (entry.waiter.lane, entry.waiter.sort_key());
+        entry.waiter.lane.is_deferred = !old_lane.is_deferred;
+        // In this order, the pool is never without a lane.
+        self.enter_lane(ticket, &entry.waiter, entry.estimated_tokens);
+        self.leave_lane(old_lane, old_key, ticket, &entry.waiter, entry.estimated_tokens);
+        self.entries.insert(ticket, entry);
+    }
+
+    /// Moves all of a tenant's lanes at one priority to where its virtual time now puts them.
+    fn relist_tenant(&mut self, lane: LaneId) {
+        let mut from = Included(LaneId { pool: PoolId::MIN, is_deferred: false, ..lane });
+        while let Some((&other, _)) = self.lanes.range((from, Unbounded)).next()
+            && (other.priority, other.tenant) == (lane.priority, lane.tenant)
+        {
+            self.relist(other);
+            from = Excluded(other);
+        }
+    }
+
+    /// Brings the heads and the tails up to date with a lane, and drops the lane if it is empty.
     fn relist(&mut self, id: LaneId) {
         let Some(lane) = self.lanes.get_mut(&id) else { return };
         let heads = &mut self.pools.get_mut(&id.pool).expect("every lane is in a pool").heads;
-        if let Some((head, tail)) = lane.listed.take() {
+        if let Some((head, by_jobs, by_bytes)) = lane.listed.take() {
             heads.remove(&head);
-            self.tails.remove(&tail);
+            self.tails_by_jobs.remove(&by_jobs);
+            self.tails_by_bytes.remove(&by_bytes);
         }
         let Some((&arrival, &last_arrival)) = lane.jobs.first().zip(lane.jobs.last()) else {
             self.lanes.remove(&id);
@@ -321,10 +423,22 @@ impl Queue {
             return;
         };
         let priority = id.priority;
-        let head = Turn { priority, tenant_virtual_time: self.tenants.virtual_time(id), arrival, lane: id };
-        let tail = Tail { priority, lane_length: lane.jobs.len(), last_arrival };
+        let head = Turn {
+            priority,
+            is_deferred: id.is_deferred,
+            tenant_virtual_time: self.tenants.virtual_time(id),
+            arrival,
+            lane: id,
+        };
+        let by_jobs = Tail { priority, lane_size: lane.jobs.len(), last_arrival, lane: id };
+        let by_bytes = Tail { lane_size: lane.body_bytes, ..by_jobs };
         heads.insert(head);
-        self.tails.insert(tail);
-        lane.listed = Some((head, tail));
+        self.tails_by_jobs.insert(by_jobs);
+        self.tails_by_bytes.insert(by_bytes);
+        lane.listed = Some((head, by_jobs, by_bytes));
     }
+}
+
+fn per_share(work_tokens: u64, stay: QueueStay) -> u64 {
+    (work_tokens as f64 / stay.share).ceil() as u64
 }

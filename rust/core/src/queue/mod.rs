@@ -3,9 +3,10 @@
 mod fairness;
 mod lanes;
 mod pass;
+mod patience;
 mod wait_clock;
 mod waiter;
 
 pub(crate) use lanes::Queue;
 pub(crate) use pass::{QueuePass, Visit};
-pub(crate) use waiter::{LaneId, TtftTarget, Waiter};
+pub(crate) use waiter::{LaneId, QueueStay, TtftTarget, Waiter};

@@ -11,6 +11,20 @@ pub(crate) struct LaneId {
     pub priority: Priority,
     pub tenant: TenantId,
     pub pool: PoolId,
+    /// The lane is for jobs whose clients are likely to give up before they could be served. It is served
+    /// after all other lanes of its priority, newest job first.
+    pub is_deferred: bool,
+}
+
+/// What the queue needs to know of an admitted job when its flight ends.
+#[derive(Clone, Copy)]
+pub(crate) struct QueueStay {
+    pub(super) lane: LaneId,
+    pub(super) arrived: Time,
+    pub(super) admitted: Time,
+    pub(super) share: f64,
+    /// What its tenant was charged, before the division by its share.
+    pub(super) work_tokens: u64,
 }
 
 /// A job in the queue, with what was worked out when it was submitted.
@@ -18,7 +32,7 @@ pub(crate) struct Waiter {
     pub job: Job,
     pub price: Price,
     pub lane: LaneId,
-    /// What its lane is sorted by: its arrival, put later for a long prefill under a TTFT target.
+    /// Its arrival, put later for a long prefill under a TTFT target.
     pub effective_arrival: Time,
     /// When it is refused if it has not been admitted.
     pub deadline: Time,
@@ -28,6 +42,17 @@ pub(crate) struct Waiter {
     pub adapter: Option<AdapterId>,
     /// The backend that is being emptied for it.
     pub claim: Option<BackendId>,
+}
+
+impl Waiter {
+    /// What its lane is sorted by.
+    pub(super) fn sort_key(&self) -> Time {
+        if self.lane.is_deferred {
+            Time::from_seconds(-self.job.arrived.seconds())
+        } else {
+            self.effective_arrival
+        }
+    }
 }
 
 /// The time to first token that a job is held to.

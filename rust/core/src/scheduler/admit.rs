@@ -6,7 +6,7 @@ use crate::config::Admission;
 use crate::ids::{FlightKey, FlightNumber, TicketId};
 use crate::job::{Placement, PlacementReason, Reservation, WaitTimes};
 use crate::memory::OutputForecast;
-use crate::placement::{Offer, pace_seconds, reason_for};
+use crate::placement::{Offer, pace_seconds, reason_for, running_part_of_batch};
 use crate::queue::Waiter;
 use crate::siblings::SiblingEvent;
 use crate::time::Time;
@@ -51,7 +51,8 @@ impl Admitter {
             self.count_observed(waiter, backend, offers);
         }
         let model = fleet.pool(waiter.lane.pool).expect("the offer came from this pool").model;
-        let reason = reason_for(config.policy, fleet, affinity, waiter, chosen, offers);
+        let session_backend = waiter.job.session.and_then(|session| affinity.session_backend(session, model));
+        let reason = reason_for(config.policy, fleet, session_backend, waiter, chosen, offers);
         let placement = describe_placement(now, waiter, backend, chosen, reason);
         let request = waiter.job.request.clone();
         let forecast =
@@ -63,21 +64,31 @@ impl Admitter {
         let paced = if is_paced { pace_seconds(config, backend, now, chosen.uncached_tokens) } else { 0.0 };
 
         let expected_output = u64::from(reserve.expected_tokens()) * u64::from(request.sequences());
-        let work_tokens = 1 + chosen.uncached_tokens + WORK_PER_OUTPUT_TOKEN * expected_output;
-        let (Waiter { job, price, adapter, .. }, waited) = queue.remove_admitted(now, ticket, work_tokens);
+        let prefill_tokens = placement.prompt_tokens - placement.matched_tokens;
+        let further_prompts = running_part_of_batch(config, backend, waiter, &reserve, now);
+        let (Waiter { job, price, adapter, .. }, waited, stay) =
+            queue.remove_admitted(now, ticket, work_tokens(prefill_tokens, expected_output));
 
         self.last_flight = self.last_flight.next();
         let (backend_id, number) = (backend.id(), self.last_flight);
-        let prefill_tokens = placement.prompt_tokens - placement.matched_tokens;
         let expected_hit = chosen
             .matched
             .last_used
             .map(|last_used| ExpectedHit { tokens: placement.matched_tokens, last_used });
-        let flight =
-            NewFlight { number, request, model, tenant: job.tenant, adapter, prefill_tokens, expected_hit };
-        let flight = fleet[chosen.position].admit(now, flight, &price, &reserve, paced);
+        let flight = NewFlight {
+            number,
+            request,
+            model,
+            tenant: job.tenant,
+            adapter,
+            prefill_tokens,
+            expected_hit,
+            pace_seconds: paced,
+            stay,
+        };
+        let flight = fleet[chosen.position].admit(now, flight, &price, &reserve, further_prompts);
         if let Some(session) = job.session {
-            affinity.set_session_backend(session, backend_id);
+            affinity.set_session_backend(session, model, backend_id);
         }
 
         let model = models.get_mut(model).expect("every pool's model is known");
@@ -110,6 +121,11 @@ impl Admitter {
             self.observed.would_queue += 1;
         }
     }
+}
+
+/// What a flight counts for in its tenant's turns.
+pub(super) fn work_tokens(prefill_tokens: u64, output_tokens: u64) -> u64 {
+    1 + prefill_tokens + WORK_PER_OUTPUT_TOKEN * output_tokens
 }
 
 /// The prompt tokens as the ledger counts them, which is with the estimate's margin. Never 0.

@@ -48,7 +48,7 @@ pub(super) fn submit(state: &mut State, now: Time, job: &Job) -> Result<Submitte
     let mut waiter = Waiter {
         job: job.clone(),
         price,
-        lane: LaneId { priority: job.priority, tenant, pool: pool_id },
+        lane: LaneId { priority: job.priority, tenant, pool: pool_id, is_deferred: false },
         effective_arrival: job.arrived,
         deadline: job.arrived + config.queue_timeout,
         target: None,
@@ -106,6 +106,7 @@ fn apply_target<'a>(
         let chains = waiter.price.chains(&waiter.job.request);
         let uncached: u64 =
             chains.map(|chain| chain.tokens() - backend.ledger().index().find(chain).tokens).sum();
+        let uncached = uncached + waiter.price.further.unshared_tokens();
         (backend.first_token_seconds(uncached as f64), backend.speed().prefill_seconds(uncached as f64))
     };
     let quickest = backends.map(times_on).min_by(|(a, _), (b, _)| a.total_cmp(b));

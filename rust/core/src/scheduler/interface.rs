@@ -7,7 +7,7 @@ use super::sharing;
 use super::snapshot::{Snapshot, snapshot};
 use super::state::State;
 use crate::backend::EngineLoad;
-use crate::config::Config;
+use crate::config::{Config, Mechanism};
 use crate::ids::{BackendId, ResponseId, TenantId, TicketId};
 use crate::job::{EventQueue, Job, Refusal, WaitTimes};
 use crate::memory::BackendSpec;
@@ -17,6 +17,7 @@ use crate::time::Time;
 
 /// While jobs wait, the queue is looked at this often, because some gates open with time alone.
 const QUEUE_POLL_SECONDS: f64 = 0.005;
+const DEFERRAL_REVIEW_SECONDS: f64 = 0.1;
 const FLEET_TICK_SECONDS: f64 = 1.0;
 
 /// Decides when and where each request runs. The [crate's documentation](crate) has the order of calls.
@@ -28,6 +29,7 @@ pub struct Scheduler {
     flights: FlightTracker,
     stepped_at: Time,
     fleet_ticked_at: Time,
+    deferrals_reviewed_at: Time,
 }
 
 /// The path of a request.
@@ -40,6 +42,7 @@ impl Scheduler {
             flights: FlightTracker::default(),
             stepped_at: Time::START,
             fleet_ticked_at: Time::START,
+            deferrals_reviewed_at: Time::START,
         }
     }
 
@@ -62,6 +65,12 @@ impl Scheduler {
             self.state.fleet.tick(now);
         }
         if !self.state.queue.is_empty() {
+            if now - self.deferrals_reviewed_at >= DEFERRAL_REVIEW_SECONDS
+                && self.state.config.uses(Mechanism::Patience)
+            {
+                self.deferrals_reviewed_at = now;
+                self.state.queue.review_deferrals(now);
+            }
             self.walker.dispatch(&mut self.state, now, decisions);
         }
     }

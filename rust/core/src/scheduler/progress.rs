@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
+use super::admit::work_tokens;
 use super::state::State;
 use crate::ids::{BackendIndex, FlightKey};
 use crate::job::{Fault, FlightEnd, FlightEvent, StreamProgress, Usage};
@@ -32,7 +33,7 @@ impl FlightTracker {
         state.events.take_into(&mut events);
         for event in events.drain(..) {
             match event {
-                FlightEvent::LeftQueue(ticket) => drop(state.queue.remove(now, ticket)),
+                FlightEvent::LeftQueue(ticket) => state.queue.remove_abandoned(now, ticket),
                 FlightEvent::Progress { key, at, progress } => advance_stream(state, key, at, progress),
                 FlightEvent::Ended { key, end, progress } => self.end(state, now, key, end, progress),
                 FlightEvent::Stored(response, stored) => {
@@ -51,8 +52,7 @@ impl FlightTracker {
             && at <= now
         {
             self.awaiting_abort.pop();
-            let was_prefilled = state.fleet[key.backend].flight(key.flight).output_tokens() > 0.0;
-            release(state, now, key, was_prefilled);
+            release(state, now, key, Served::InPart);
         }
     }
 
@@ -66,13 +66,17 @@ impl FlightTracker {
     ) {
         count_events(state, key, progress);
         update_health(state, now, key, end);
+        if let FlightEnd::Finished { .. } | FlightEnd::Abandoned = end {
+            let stay = state.fleet[key.backend].flight(key.flight).stay();
+            state.queue.learn_patience(now, stay, matches!(end, FlightEnd::Finished { .. }));
+        }
         match end {
             FlightEnd::Finished { at, usage } => {
                 learn_from_reply(state, key, at, usage);
-                release(state, now, key, true);
+                release(state, now, key, Served::Whole);
             }
             FlightEnd::Unserved | FlightEnd::Failed(Fault::Busy | Fault::Error) => {
-                release(state, now, key, false)
+                release(state, now, key, Served::NotAtAll)
             }
             // The engine still has the request in its memory, until it notices that the connection has gone.
             FlightEnd::Abandoned | FlightEnd::Failed(Fault::Broken | Fault::Stalled) => {
@@ -162,8 +166,32 @@ fn recharge(state: &mut State, key: FlightKey) {
     backend.recharge(key.flight, &state.config, lengths);
 }
 
-/// `computed` says that the engine prefilled the flight's prompts, and so has them cached.
-fn release(state: &mut State, now: Time, key: FlightKey, computed: bool) {
-    let ended = state.fleet[key.backend].release(key.flight, computed, now);
+/// How much of a flight's work the engine did.
+#[derive(Clone, Copy, PartialEq)]
+enum Served {
+    Whole,
+    /// It worked on the request until it noticed that the connection had gone.
+    InPart,
+    /// It rejected or dropped the request.
+    NotAtAll,
+}
+
+/// Settles each of a flight's charges against what the engine really did: backlog, pace, its tenant's turn,
+/// memory.
+fn release(state: &mut State, now: Time, key: FlightKey, served: Served) {
+    let backend = &mut state.fleet[key.backend];
+    let prefill_tokens = match served {
+        Served::Whole => backend.flight(key.flight).prefill_tokens(),
+        _ => backend.settle_prefill(key.flight, served == Served::InPart, now),
+    };
+    let flight = backend.flight(key.flight);
+    let output_tokens = (flight.output_tokens() * f64::from(flight.request().sequences())) as u64;
+    // A whole reply with no events and no `usage` has not shown its length, so the forecast stands.
+    if served != Served::Whole || output_tokens > 0 {
+        state.queue.settle(flight.stay(), work_tokens(prefill_tokens, output_tokens));
+    }
+    let has_cached_prompts =
+        served == Served::Whole || served == Served::InPart && flight.output_tokens() > 0.0;
+    let ended = backend.release(key.flight, has_cached_prompts, now);
     state.tell_siblings(|| ended);
 }

@@ -35,8 +35,12 @@ pub(super) fn stranding(state: &State, now: Time, waiter: &Waiter) -> Option<Str
 pub(super) fn refuse_next(state: &mut State, now: Time) -> Option<(TicketId, Refusal, WaitTimes)> {
     let State { config, queue, fleet, models, .. } = state;
     let expired = queue.expired(now);
-    let is_over_limit = queue.len() > config.queue_size || queue.body_bytes() > config.queue_bytes;
-    let ticket = expired.or_else(|| queue.first_to_refuse().filter(|_| is_over_limit))?;
+    let ticket = match expired {
+        Some(ticket) => ticket,
+        None if queue.body_bytes() > config.queue_bytes => queue.first_to_refuse_for_bytes()?,
+        None if queue.len() > config.queue_size => queue.first_to_refuse_for_count()?,
+        None => return None,
+    };
     let (waiter, wait_times) = queue.remove(now, ticket)?;
     if let Some(model) = fleet.pool(waiter.lane.pool).and_then(|pool| models.get_mut(pool.model)) {
         model.record_refusal(now);

@@ -6,7 +6,7 @@ use super::dispatch::CLAIM_AFTER_SECONDS;
 use super::state::State;
 use crate::backend::Backend;
 use crate::fleet::Fleet;
-use crate::ids::BackendId;
+use crate::ids::{BackendId, ModelId};
 use crate::job::StoredResponse;
 use crate::queue::{Queue, Waiter};
 use crate::siblings::{ExchangeReply, ExchangeRequest, GatewayUsage, SiblingEvent, Urgency, UsageByBackend};
@@ -83,9 +83,11 @@ pub(super) fn finish_exchange(state: &mut State, now: Time, reply: ExchangeReply
         let Some(position) = fleet.position(announcement.event.backend()) else { continue };
         fleet[position].mirror(now, &announcement);
         match announcement.event {
-            SiblingEvent::Placed { backend, session: Some(session), .. } => {
-                affinity.set_session_backend(session, backend)
-            }
+            SiblingEvent::Placed { backend, session: Some(session), .. } => affinity.set_session_backend(
+                session,
+                ModelId::named(fleet[position].spec().base_model()),
+                backend,
+            ),
             SiblingEvent::Stored { backend, response, tokens } => {
                 affinity.set_stored_response(response, StoredResponse { backend, tokens });
             }

@@ -1,0 +1,88 @@
+//! Under overload, clients that give up do not take the fleet's whole work with them.
+
+mod common;
+
+use std::collections::BTreeMap;
+
+use common::{Rig, prompt, spec, tenant};
+use kvgate_core::{BackendSpec, Config, Job, Mechanism, TicketId, Time};
+
+const SLOTS: u32 = 10;
+const REPLY_SECONDS: f64 = 5.0;
+const TICK_SECONDS: f64 = 0.125;
+const RUN_SECONDS: f64 = 600.0;
+
+/// The tenant of the request with this number, and the seconds after which its client leaves.
+type Client = fn(u32) -> (u64, f64);
+
+/// Offers `load` times the capacity. Returns the numbers of the requests that were served, in order of their
+/// ends.
+fn run(config: Config, load: f64, client: Client) -> Vec<u32> {
+    let backend = BackendSpec { max_sequences: Some(SLOTS), abort_lag: (0.0, 0.0), ..spec("a", 100_000) };
+    let mut rig = Rig::new(config, vec![backend]);
+    let (mut open, mut ends_at) = (BTreeMap::<TicketId, (u32, Time)>::new(), BTreeMap::new());
+    let (mut served, mut sent) = (Vec::new(), 0);
+    while rig.now.seconds() < RUN_SECONDS {
+        while f64::from(sent) < rig.now.seconds() * load * f64::from(SLOTS) / REPLY_SECONDS {
+            let (number, patience) = client(sent);
+            let id = rig.submit(&Job { tenant: tenant(number), ..rig.job(&prompt(sent, 32), 16) });
+            open.insert(id, (sent, rig.now + patience));
+            sent += 1;
+        }
+        for &id in rig.running.keys() {
+            ends_at.entry(id).or_insert(rig.now + REPLY_SECONDS);
+        }
+        rig.now += TICK_SECONDS;
+        open.retain(|id, &mut (number, leaves_at)| {
+            if ends_at.get(id).is_some_and(|&end| end <= rig.now) {
+                rig.running.remove(id).unwrap().finish(rig.now, Default::default());
+                served.push(number);
+            } else if leaves_at <= rig.now {
+                drop((rig.running.remove(id), rig.waiting.remove(id)));
+            }
+            rig.running.contains_key(id) || rig.waiting.contains_key(id)
+        });
+        rig.wait(0.0);
+    }
+    assert!(rig.refused.is_empty());
+    served
+}
+
+fn of_capacity(served: &[u32]) -> f64 {
+    served.len() as f64 / (RUN_SECONDS * f64::from(SLOTS) / REPLY_SECONDS)
+}
+
+#[test]
+fn goodput_stays_near_capacity_when_waiting_clients_time_out() {
+    let clients: [(&str, f64, Client); 4] = [
+        ("one timeout", 3.0, |_| (0, 30.0)),
+        ("slight overload", 1.3, |_| (0, 30.0)),
+        ("many timeouts", 3.0, |number| (0, 15.0 + f64::from(number * 7 % 30))),
+        ("a tenant for each request", 3.0, |number| (number.into(), 30.0)),
+    ];
+    for (name, load, client) in clients {
+        let goodput = of_capacity(&run(Config::default(), load, client));
+        assert!(goodput > 0.9, "{name}: {goodput}");
+    }
+    let in_order = Config { without: vec![Mechanism::Patience], ..Config::default() };
+    assert!(of_capacity(&run(in_order, 3.0, |_| (0, 30.0))) < 0.2);
+}
+
+#[test]
+fn a_patient_batch_keeps_its_order_though_a_few_of_its_requests_are_cancelled() {
+    let served = run(Config::default(), 3.0, |number| (0, if number % 20 == 0 { 3.0 } else { 1e6 }));
+    assert!(served.is_sorted() && of_capacity(&served) > 0.95);
+}
+
+#[test]
+fn a_patient_tenant_keeps_its_order_and_its_turns_beside_an_impatient_one() {
+    let served = run(Config::default(), 3.0, |number| if number % 2 == 0 { (0, 30.0) } else { (1, 1e6) });
+    let patient: Vec<u32> = served.iter().copied().filter(|number| number % 2 == 1).collect();
+    assert!(patient.is_sorted() && of_capacity(&patient) > 0.45 && of_capacity(&served) > 0.9);
+}
+
+#[test]
+fn a_patient_request_among_impatient_ones_is_served_once_they_would_have_left() {
+    let served = run(Config::default(), 3.0, |number| (0, if number == 2000 { 1e6 } else { 30.0 }));
+    assert!(served.contains(&2000));
+}
