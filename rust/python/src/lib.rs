@@ -3,12 +3,17 @@
 //! It only converts arguments, calls the other crates and translates their errors. The functions and classes
 //! are documented in `router/kvgate/_core.pyi`.
 
-mod bridge;
 mod convert;
-mod declarations;
-mod gateway;
-mod simulation;
+
 mod socket;
+
+mod declarations;
+
+mod gateway;
+
+mod bridge;
+
+mod simulation;
 
 #[pyo3::pymodule]
 mod _core {
