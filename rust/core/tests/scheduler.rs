@@ -165,3 +165,23 @@ fn those_who_wait_outlast_a_short_outage_of_every_backend_but_not_a_long_one() {
     rig.wait(2.0);
     assert_eq!(rig.refused[&waiting], Refusal::NoBackend);
 }
+
+#[test]
+fn a_prompt_that_needs_most_of_the_cache_waits_past_its_target_unless_the_fleet_is_overloaded() {
+    for is_overloaded in [false, true] {
+        let mut rig = Rig::new(common::with_target(1.0), vec![spec("a", 40_000)]);
+        rig.teach_speeds(1.0);
+        let running = rig.send(&prompt(1, 16_000), 16);
+        if is_overloaded {
+            (10..30).for_each(|name| _ = rig.send(&prompt(name, 8000), 16));
+        }
+        rig.wait(1.0);
+        let long = rig.send(&prompt(2, 31_000), 16);
+        (0..50).for_each(|_| rig.wait(0.1));
+        rig.finish(running);
+        assert_eq!(
+            (rig.refused.contains_key(&long), rig.running.contains_key(&long)),
+            (is_overloaded, !is_overloaded)
+        );
+    }
+}

@@ -22,6 +22,11 @@ const TIMING_NOISE: f64 = 0.1;
 const MIN_TIMING_NOISE_SECONDS: f64 = 0.001;
 /// The fraction by which a weight may change between two timings.
 const WEIGHT_DRIFT: f64 = 0.01;
+/// A prediction is uncertain while its standard deviation is more than this fraction of it.
+const UNCERTAIN_FRACTION: f64 = 0.3;
+/// A run of surprising decode timings makes each weight of a settled fit less certain by this fraction of
+/// itself.
+const CHANGE_WIDENING_FRACTION: f64 = 0.1;
 const DECODE_SAMPLES_TO_KNOW_SPEED: u64 = 20;
 const FIRST_TOKEN_SAMPLES_TO_KNOW_PREFILL: u64 = 3;
 /// An engine's own mean times include the work for the other requests in each step. So a new gateway starts
@@ -183,13 +188,20 @@ impl SpeedModel {
         let surprises = if is_decode { &mut self.decode_surprises } else { &mut self.first_token_surprises };
         let predicted = self.fit.predict(&work.features());
         let ratio = (seconds + MIN_TIMING_NOISE_SECONDS) / (predicted + MIN_TIMING_NOISE_SECONDS);
-        let seconds = match surprises.judge(ratio) {
-            Judgement::Ordinary => seconds,
-            Judgement::Outlier => return,
-            Judgement::Change(factor) => {
+        // While the fit is uncertain, one timing would set it. Later one timing moves it little, and leaving
+        // any out would hide the stalls that are a real part of a backend's speed.
+        let is_uncertain = self.fit.std_dev(&work.features()) > UNCERTAIN_FRACTION * predicted;
+        let seconds = match (surprises.judge(ratio), is_uncertain) {
+            (Judgement::Outlier, true) => return,
+            (Judgement::Change(factor), true) => {
                 self.fit.widen((factor - 1.0).abs());
                 factor * predicted
             }
+            (Judgement::Change(_), false) if is_decode => {
+                self.fit.widen(CHANGE_WIDENING_FRACTION);
+                seconds
+            }
+            _ => seconds,
         };
         let noise = TIMING_NOISE * (seconds + predicted) + MIN_TIMING_NOISE_SECONDS;
         self.fit.observe(&work.features(), seconds, noise, WEIGHT_DRIFT);

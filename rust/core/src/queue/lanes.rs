@@ -308,6 +308,14 @@ impl Queue {
         jobs
     }
 
+    pub fn extend_deadline(&mut self, ticket: TicketId, deadline: Time) {
+        let waiter = self.waiter_mut(ticket);
+        waiter.is_extended = true;
+        let earlier = std::mem::replace(&mut waiter.deadline, deadline);
+        self.deadlines.remove(&Timed::new(earlier, ticket));
+        self.deadlines.insert(Timed::new(deadline, ticket));
+    }
+
     /// A job whose deadline has passed.
     pub fn expired(&self, now: Time) -> Option<TicketId> {
         self.deadlines.first().map(|first| first.ticket).filter(|&ticket| self.waiter(ticket).deadline <= now)

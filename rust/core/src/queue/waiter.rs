@@ -36,6 +36,8 @@ pub(crate) struct Waiter {
     pub effective_arrival: Time,
     /// When it is refused if it has not been admitted.
     pub deadline: Time,
+    /// Its first deadline has passed, and it has been given another.
+    pub is_extended: bool,
     pub target: Option<TtftTarget>,
     /// The stored response that it continues.
     pub continues: Option<StoredResponse>,

@@ -51,6 +51,7 @@ pub(super) fn submit(state: &mut State, now: Time, job: &Job) -> Result<Submitte
         lane: LaneId { priority: job.priority, tenant, pool: pool_id, is_deferred: false },
         effective_arrival: job.arrived,
         deadline: job.arrived + config.queue_timeout,
+        is_extended: false,
         target: None,
         continues,
         adapter: pool.adapter,
