@@ -10,7 +10,7 @@ export UV := $(CURDIR)/.venv/bin/uv
 export PEERS := $(CACHE)/peers
 BIN := .venv/bin
 
-.PHONY: several soak test-cluster tools bench on-time study peers demo test lint test-engines l4 build rust
+.PHONY: several soak test-cluster tools bench on-time study harm peers demo test lint test-engines l4 build rust
 
 demo: build
 	@$(BIN)/kvgate demo
@@ -54,6 +54,11 @@ on-time: build peers
 # The scheduler on the virtual clock: load curves, throughput against round robin, and each mechanism's gain.
 study: build
 	$(BIN)/python -m loadtest.bench.study $(if $(TRACE),--trace $(TRACE))
+
+# The search for scenarios in which admission does harm. SEEDS is a range such as 0..1000, or one seed to see in
+# detail. ARGS="--help" lists the options.
+harm: rust
+	@cargo run --quiet --profile harm -p kvgate-replay --bin harm -- $(SEEDS) $(ARGS)
 
 # Two gateways on one budget beside one. Needs nginx.
 several: build tools

@@ -34,7 +34,9 @@ class ReplayConfig(TypedDict, total=False):
     usage: bool
     max_tokens: int | None
     output_growth: float
+    patience: float | None
     bypass_every: int | None
+    hardware: str | None
     trace: str | None
     input_scale: float
     output_scale: float

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
-use kvgate_sim::{DeltaKind, EngineKind, SimConfig};
+use kvgate_sim::{DeltaKind, EngineKind, Hardware, SimConfig};
 use serde::{Deserialize, Serialize};
 use strum::IntoEnumIterator;
 
@@ -76,6 +76,8 @@ pub struct ReplayConfig {
     pub max_tokens: Option<u32>,
     /// Output lengths are multiplied by this from half way through, up to the output limit.
     pub output_growth: f64,
+    /// A client hangs up if its whole reply has not come after this long.
+    pub patience: Option<f64>,
 
     /// On the virtual clock, one request in this many bypasses the scheduler and goes to the first backend.
     pub bypass_every: Option<u64>,
@@ -86,8 +88,10 @@ pub struct ReplayConfig {
     /// Multiplies a trace's output lengths, and its default output limit of 2,048.
     pub output_scale: f64,
 
-    /// Replaces the workload's own fleet. The four settings below apply to either.
+    /// Replaces the workload's own fleet. The five settings below apply to either.
     pub fleet: Option<Vec<SimConfig>>,
+    /// Gives every replica this hardware's step times and KV cache.
+    pub hardware: Option<Hardware>,
     pub engine: Option<EngineKind>,
     /// One factor for each replica: 2 is twice as fast.
     pub speeds: Option<Vec<f64>>,
@@ -112,11 +116,13 @@ impl Default for ReplayConfig {
             usage: false,
             max_tokens: None,
             output_growth: 1.0,
+            patience: None,
             bypass_every: None,
             trace: None,
             input_scale: 1.0,
             output_scale: 1.0,
             fleet: None,
+            hardware: None,
             engine: None,
             speeds: None,
             tokens_per_event: None,
@@ -148,6 +154,7 @@ impl ReplayConfig {
             ("duration", self.duration, 0.001..=MAX_SECONDS),
             ("max_tokens", self.max_tokens.map(f64::from), 1.0..=1e7),
             ("output_growth", Some(self.output_growth), 0.001..=1000.0),
+            ("patience", self.patience, 0.001..=MAX_SECONDS),
             ("input_scale", Some(self.input_scale), 0.002..=16.0),
             ("output_scale", Some(self.output_scale), 0.001..=1000.0),
             ("ttft_limit", Some(self.ttft_limit), 0.0..=MAX_SECONDS),

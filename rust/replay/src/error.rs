@@ -21,6 +21,8 @@ pub enum ReplayError {
     /// The router broke the contract of [`crate::Router`].
     #[error("the router {0}")]
     Router(String),
+    #[error("the scenario of seed {seed}: {source}")]
+    Scenario { seed: u64, source: Box<ReplayError> },
     /// `should_stop` returned true.
     #[error("the replay was interrupted")]
     Stopped,

@@ -24,6 +24,9 @@ pub fn fleet(config: &ReplayConfig) -> Result<Vec<SimConfig>, ReplayError> {
         return Err(ReplayError::setting("speeds", problem));
     }
     for (index, replica) in fleet.iter_mut().enumerate() {
+        if let Some(hardware) = config.hardware {
+            *replica = hardware.apply_to(replica.clone());
+        }
         replica.engine = config.engine.unwrap_or(replica.engine);
         replica.tokens_per_event = config.tokens_per_event.unwrap_or(replica.tokens_per_event);
         replica.delta = config.delta.unwrap_or(replica.delta);
@@ -35,6 +38,11 @@ pub fn fleet(config: &ReplayConfig) -> Result<Vec<SimConfig>, ReplayError> {
         replica.validate().map_err(|source| ReplayError::Replica { index, source })?;
     }
     Ok(fleet)
+}
+
+/// The names of the adapters that the `lora` workload calls.
+pub(crate) fn lora_adapters() -> Vec<String> {
+    (0..LORA_ADAPTERS).map(|index| format!("adapter-{index}")).collect()
 }
 
 fn default_fleet(config: &ReplayConfig) -> Vec<SimConfig> {
@@ -54,10 +62,7 @@ fn default_fleet(config: &ReplayConfig) -> Vec<SimConfig> {
         Workload::Batch => with_cache(80_000),
         Workload::Unique => with_cache(1_000_000),
         Workload::Slots => SimConfig { max_running: 32, ..with_cache(1_000_000) },
-        Workload::Lora => SimConfig {
-            adapters: (0..LORA_ADAPTERS).map(|index| format!("adapter-{index}")).collect(),
-            ..with_cache(80_000)
-        },
+        Workload::Lora => SimConfig { adapters: lora_adapters(), ..with_cache(80_000) },
         Workload::LongAgents => SimConfig { max_model_len: 200_000, ..with_cache(600_000) },
     };
     vec![replica; REPLICAS]

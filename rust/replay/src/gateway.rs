@@ -1,5 +1,6 @@
 //! The real scheduler on the virtual clock, told what the relay and the control plane would tell it.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -47,6 +48,8 @@ pub struct VirtualGateway {
     /// Set by the scheduler's waker.
     has_news: Arc<AtomicBool>,
     waiting: HashMap<TicketId, Waiting>,
+    /// The keys of `waiting`, by request.
+    tickets: HashMap<RequestId, TicketId>,
     running: HashMap<RequestId, Running>,
     /// The actions that have not been polled yet, with the next one last.
     decided: Vec<RouterAction>,
@@ -62,9 +65,15 @@ impl VirtualGateway {
             bypass_every,
             has_news,
             waiting: HashMap::default(),
+            tickets: HashMap::default(),
             running: HashMap::default(),
             decided: Vec::new(),
         }
+    }
+
+    /// The seconds that requests have spent in the queue, by the name of their cause.
+    pub(crate) fn wait_seconds(&self, now: Duration) -> BTreeMap<&'static str, f64> {
+        self.scheduler.snapshot(time(now)).wait_seconds
     }
 
     fn step(&mut self, now: Time) {
@@ -75,6 +84,7 @@ impl VirtualGateway {
             else {
                 continue;
             };
+            self.tickets.remove(&id);
             ticket.settle();
             self.decided.push(match decision.outcome {
                 Ok(mut reservation) => {
@@ -120,6 +130,7 @@ impl Router for VirtualGateway {
                     job.engine_count = EngineCount::Exact { prompt, tokens: prompt_tokens };
                 }
                 Ok(Submitted::Queued(ticket)) => {
+                    self.tickets.insert(id, ticket.id());
                     self.waiting.insert(ticket.id(), Waiting { id, ticket, job, prompt_tokens });
                     return self.has_news.store(true, Ordering::Relaxed);
                 }
@@ -157,6 +168,14 @@ impl Router for VirtualGateway {
         false
     }
 
+    /// Drops the request's ticket or its reservation, as the relay does.
+    fn leave(&mut self, _: Duration, id: RequestId) {
+        if let Some(ticket) = self.tickets.remove(&id) {
+            self.waiting.remove(&ticket);
+        }
+        self.running.remove(&id);
+    }
+
     fn scrape(&mut self, now: Duration, replica: usize, scrape: Scrape) {
         let load = EngineLoad {
             running: Some(scrape.running),
@@ -164,7 +183,10 @@ impl Router for VirtualGateway {
             kv_usage: Some(scrape.kv_usage),
             preemptions: Some(scrape.preemptions),
             generated_tokens: Some(scrape.generated_tokens),
-            ..EngineLoad::default()
+            prefill_seconds: Some(scrape.timings.prefill_seconds),
+            prefill_tokens: Some(scrape.timings.prefill_tokens as f64),
+            decode_seconds: Some(scrape.timings.token_gap_seconds),
+            decode_steps: Some(scrape.timings.token_gaps as f64),
         };
         self.scheduler.report_load(time(now), self.backends[replica], load);
     }

@@ -36,6 +36,9 @@ mod http;
 // kvgate's scheduler, as a router on the virtual clock.
 mod gateway;
 
+// The search for scenarios in which admission does harm.
+pub mod harm;
+
 pub use config::{ReplayConfig, Workload};
 pub use error::ReplayError;
 pub use fleet::fleet;

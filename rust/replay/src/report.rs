@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::config::{ReplayConfig, Workload};
-use crate::workload::Request;
+use crate::workload::{Intent, Request};
 
 const REPORT_VERSION: u32 = 1;
 const PROMPT_BUCKET_EDGE_TOKENS: [u32; 3] = [1024, 4096, 16_384];
@@ -93,10 +93,23 @@ impl Percentiles {
 #[derive(Clone, Debug)]
 pub(crate) struct Record {
     /// When it arrived, since the start of the run.
-    at: Duration,
+    pub at: Duration,
     tenant: &'static str,
-    prompt_tokens: u32,
-    outcome: Outcome,
+    pub workload: Workload,
+    pub intent: Intent,
+    pub prompt_tokens: u32,
+    pub outcome: Outcome,
+    /// Known only on the virtual clock, and from the first token on.
+    pub service: Option<Service>,
+}
+
+/// What an engine did for a request, whether or not it was streamed. Times count from the start of the run.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Service {
+    pub first_token: Duration,
+    pub latest_token: Duration,
+    pub output_tokens: u32,
+    pub cached_tokens: u32,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -107,6 +120,10 @@ pub(crate) enum Outcome {
     },
     /// Causes come from a small set, since the report counts by them.
     Failed(String),
+    /// The client's patience ended, and it hung up.
+    Left,
+    /// The run ended first.
+    Unfinished,
 }
 
 /// A prompt's length, and how much of it came from the prefix cache, as the engine counted them.
@@ -139,10 +156,11 @@ impl Outcome {
 
 impl Record {
     pub fn new(request: &Request, prompt_tokens: u32, outcome: Outcome) -> Self {
-        Self { at: request.at, tenant: request.tenant, prompt_tokens, outcome }
+        let Request { at, tenant, workload, client, .. } = *request;
+        Self { at, tenant, workload, intent: client.intent, prompt_tokens, outcome, service: None }
     }
 
-    fn completion(&self) -> Option<&Completion> {
+    pub fn completion(&self) -> Option<&Completion> {
         match &self.outcome {
             Outcome::Completed(completion) => Some(completion),
             _ => None,
@@ -151,7 +169,7 @@ impl Record {
 }
 
 impl Completion {
-    fn token_gap(&self) -> Option<Duration> {
+    pub fn token_gap(&self) -> Option<Duration> {
         (self.last_token - self.first_token?).checked_div(self.output_tokens.saturating_sub(1))
     }
 
@@ -195,9 +213,12 @@ impl Run<'_> {
             |tenant: &str| (tenant.into(), self.summary(elapsed, |record| record.tenant == tenant));
         let mut failures = BTreeMap::new();
         for record in self.records.iter().filter(|record| record.at >= self.warm_up) {
-            if let Outcome::Failed(cause) = &record.outcome {
-                *failures.entry(cause.clone()).or_default() += 1;
-            }
+            let cause = match &record.outcome {
+                Outcome::Failed(cause) => cause,
+                Outcome::Left => "client left",
+                _ => continue,
+            };
+            *failures.entry(cause.to_owned()).or_default() += 1;
         }
         Report {
             version: REPORT_VERSION,

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use kvgate_sim::EngineKind;
+use kvgate_sim::{EngineKind, Timings};
 
 /// Counts up from zero, in order of arrival.
 pub type RequestId = u64;
@@ -85,6 +85,7 @@ pub struct Scrape {
     pub preemptions: u64,
     /// Since the replica started.
     pub generated_tokens: u64,
+    pub timings: Timings,
 }
 
 /// What the router does with a request that it holds.
@@ -120,6 +121,9 @@ pub trait Router {
     fn retry(&mut self, now: Duration, id: RequestId, status: u16) -> bool {
         false
     }
+
+    /// A client hung up. Nothing more is reported of its request, and a decision on it is ignored.
+    fn leave(&mut self, now: Duration, id: RequestId) {}
 
     /// Called for each backend once a second.
     fn scrape(&mut self, now: Duration, backend: usize, scrape: Scrape) {}

@@ -19,6 +19,9 @@ mod fault;
 // The settings of one replica.
 mod config;
 
+// The speeds of named GPUs and models.
+mod hardware;
+
 // vLLM's and SGLang's schedulers, over one KV cache.
 mod engine;
 
@@ -26,7 +29,8 @@ mod engine;
 mod http;
 
 pub use config::{ConfigError, DeltaKind, EngineKind, SimConfig};
-pub use engine::{Engine, Finish, Progress, Stats, Submission};
+pub use engine::{Engine, Finish, Progress, Stats, Submission, Timings};
 pub use fault::Fault;
+pub use hardware::Hardware;
 pub use http::{ChatStreamShape, ServeError, Server, serve};
 pub use rejection::Rejection;

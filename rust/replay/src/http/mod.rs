@@ -101,7 +101,7 @@ async fn replay(config: &ReplayConfig, endpoint: &HttpEndpoint) -> Result<Report
     let start = Instant::now();
     let sender = Sender {
         client,
-        body_writer: BodyWriter::new(config, &model, &fleet[0].adapters),
+        body_writer: BodyWriter::new(config.usage, &model, &fleet[0].adapters),
         event_sizes: fleet.iter().map(|replica| replica.tokens_per_event).collect(),
         start,
         deadline: start + duration + Duration::from_secs_f64(endpoint.straggler_timeout),
@@ -172,15 +172,21 @@ impl Sender {
                 results.push((Record::new(&request, prompt_tokens, outcome), due.elapsed()));
                 continue;
             }
-            let streams = self.body_writer.streams(&request);
+            let streams = request.streams();
             let (asked_for, _) = request.output();
             let expected = Expectation { due, streams, output_tokens: asked_for.length };
             let response = self.client.post(request.kind(), request.tenant, body);
-            let (deadline, event_sizes) = (self.deadline, Arc::clone(&self.event_sizes));
+            let event_sizes = Arc::clone(&self.event_sizes);
+            let (deadline, outcome_then) = match request.client.patience {
+                Some(patience) if due + patience.limit() < self.deadline => {
+                    (due + patience.limit(), Outcome::Left)
+                }
+                _ => (self.deadline, Outcome::Failed("timed out".into())),
+            };
             open.spawn(async move {
                 let lag = due.elapsed();
                 let outcome = timeout_at(deadline, reply::read(response, expected, &event_sizes)).await;
-                let outcome = outcome.unwrap_or_else(|_| Outcome::Failed("timed out".into()));
+                let outcome = outcome.unwrap_or(outcome_then);
                 (Record::new(&request, prompt_tokens, outcome), lag)
             });
         }

@@ -8,7 +8,7 @@ use kvgate_sim::{
 };
 
 use crate::router::{BackendFacts, RequestId, Scrape};
-use crate::workload::Request;
+use crate::workload::{Intent, Request};
 
 /// A replica, or one data-parallel rank of it.
 pub(super) struct Backend {
@@ -50,6 +50,7 @@ impl Backend {
             kv_usage: stats.kv_usage,
             preemptions: stats.preemptions,
             generated_tokens: stats.generated_tokens,
+            timings: stats.timings,
         }
     }
 
@@ -61,6 +62,9 @@ impl Backend {
         model: &str,
         prompt: &[Token],
     ) -> Result<(), u16> {
+        if request.client.intent == Intent::Invalid {
+            return Err(400);
+        }
         let (reply, max_tokens) = request.output();
         let submitted = self.engine.config().adapter_for(model).and_then(|adapter| {
             let max_tokens = Some(max_tokens);
@@ -79,6 +83,14 @@ impl Backend {
             Rejection::UnknownModel(_) if self.engine.config().engine == EngineKind::Vllm => 404,
             _ => 400,
         })
+    }
+
+    pub fn abort(&mut self, id: RequestId) {
+        self.engine.abort(id);
+    }
+
+    pub fn pause(&mut self, length: Duration) {
+        self.engine.pause(length);
     }
 
     /// Unless it is in the middle of a step, passes the last step's progress to `send` and starts the next.

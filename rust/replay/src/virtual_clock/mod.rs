@@ -2,22 +2,26 @@
 
 mod backend;
 mod link;
+mod stage;
 
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, VecDeque};
 use std::time::{Duration, Instant};
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use kvgate_sim::Progress;
 use kvgate_sim::text::Token;
 
 use self::backend::Backend;
 use self::link::Link;
+pub(crate) use self::stage::{Pause, Stage};
 use crate::config::ReplayConfig;
 use crate::error::ReplayError;
 use crate::fleet::fleet;
-use crate::report::{CacheHit, Completion, Outcome, Record, Report, Run};
+use crate::report::{CacheHit, Completion, Outcome, Record, Report, Run, Service};
 use crate::router::{Arrival, ReportedUsage, RequestId, Router, RouterAction, StreamChunk};
 use crate::stop::STOP_POLL_INTERVAL;
-use crate::workload::{BodyWriter, Request, Schedule};
+use crate::workload::{BodyWriter, Patience, Request, Schedule};
 
 const SCRAPE_INTERVAL: Duration = Duration::from_secs(1);
 /// If the router asks to be woken at a time that has passed, it is woken this much later, so that the clock
@@ -33,9 +37,30 @@ const EVENTS_PER_STOP_CHECK: usize = 256;
 pub fn run_virtual(
     config: &ReplayConfig,
     router: &mut impl Router,
-    mut should_stop: impl FnMut() -> bool,
+    should_stop: impl FnMut() -> bool,
 ) -> Result<Report, ReplayError> {
-    let mut world = World::new(config, router)?;
+    let fleet = fleet(config)?;
+    let schedule = Schedule::new(config, &fleet[0])?;
+    let (duration, warm_up) = (schedule.duration, schedule.warm_up());
+    let stage = Stage {
+        fleet,
+        requests: Box::new(schedule),
+        usage_in_streams: config.usage,
+        max_open: None,
+        pauses: Vec::new(),
+        drains: true,
+    };
+    let records = play(stage, router, should_stop)?;
+    Ok(Run { config, duration, warm_up, records: &records, simulated: true }.report())
+}
+
+/// Plays `stage`, and returns what became of each request, in no particular order.
+pub(crate) fn play(
+    stage: Stage,
+    router: &mut impl Router,
+    mut should_stop: impl FnMut() -> bool,
+) -> Result<Vec<Record>, ReplayError> {
+    let mut world = World::new(stage, router)?;
     let mut next_check = Instant::now();
     while !world.is_over() {
         if Instant::now() >= next_check {
@@ -50,9 +75,7 @@ pub fn run_virtual(
             }
         }
     }
-    let World { schedule, records, .. } = &world;
-    Ok(Run { config, duration: schedule.duration, warm_up: schedule.warm_up(), records, simulated: true }
-        .report())
+    Ok(world.into_records())
 }
 
 /// A request that has arrived and not ended.
@@ -61,8 +84,21 @@ struct OpenRequest {
     prompt_tokens: u32,
     /// `None` while the router holds it.
     backend: Option<usize>,
-    first_token: Option<Duration>,
-    streamed_tokens: u32,
+    service: Option<Service>,
+}
+
+impl OpenRequest {
+    fn into_record(self, outcome: Outcome) -> Record {
+        let mut record = Record::new(&self.request, self.prompt_tokens, outcome);
+        record.service = self.service;
+        record
+    }
+}
+
+/// What the gateway sends to a backend.
+enum Order {
+    Submit(RequestId),
+    Abort(RequestId),
 }
 
 /// What a backend sends back for a request.
@@ -75,14 +111,23 @@ enum Answer {
 struct World<'a, R> {
     router: &'a mut R,
     now: Duration,
-    schedule: Schedule,
+    /// The request that arrives next, and those after it.
+    upcoming: Option<Request>,
+    requests: Box<dyn Iterator<Item = Request>>,
+    max_open: Option<usize>,
+    drains: bool,
+    pauses: VecDeque<Pause>,
+    /// When each impatient client's patience ends, earliest first. An entry outlives its request.
+    timeouts: BinaryHeap<Reverse<(Duration, RequestId)>>,
+    /// The clients that hung up while the router held their requests.
+    left_while_held: HashSet<RequestId>,
     body_writer: BodyWriter,
     usage_in_streams: bool,
     backends: Vec<Backend>,
     open_requests: HashMap<RequestId, OpenRequest>,
     records: Vec<Record>,
     /// Each message goes with the index of the backend that it is for, or from.
-    to_backends: Link<(usize, RequestId)>,
+    to_backends: Link<(usize, Order)>,
     from_backends: Link<(usize, Answer)>,
     next_scrape: Duration,
     /// The last time at which a backend was working or a request was still to arrive.
@@ -93,13 +138,12 @@ struct World<'a, R> {
 }
 
 impl<'a, R: Router> World<'a, R> {
-    fn new(config: &ReplayConfig, router: &'a mut R) -> Result<Self, ReplayError> {
-        let fleet = fleet(config)?;
-        let schedule = Schedule::new(config, &fleet[0])?;
+    fn new(stage: Stage, router: &'a mut R) -> Result<Self, ReplayError> {
+        let Stage { fleet, mut requests, usage_in_streams, max_open, pauses, drains } = stage;
         let mut backends = Vec::new();
         for (index, replica) in fleet.iter().enumerate() {
             for _ in 0..replica.ranks {
-                let rank = Backend::new(replica, config.usage);
+                let rank = Backend::new(replica, usage_in_streams);
                 backends.push(rank.map_err(|source| ReplayError::Replica { index, source })?);
             }
         }
@@ -107,9 +151,15 @@ impl<'a, R: Router> World<'a, R> {
         Ok(Self {
             router,
             now: Duration::ZERO,
-            schedule,
-            body_writer: BodyWriter::new(config, &fleet[0].model, &fleet[0].adapters),
-            usage_in_streams: config.usage,
+            upcoming: requests.next(),
+            requests,
+            max_open,
+            drains,
+            pauses: pauses.into(),
+            timeouts: BinaryHeap::new(),
+            left_while_held: HashSet::default(),
+            body_writer: BodyWriter::new(usage_in_streams, &fleet[0].model, &fleet[0].adapters),
+            usage_in_streams,
             backends,
             open_requests: HashMap::default(),
             records: Vec::new(),
@@ -123,16 +173,30 @@ impl<'a, R: Router> World<'a, R> {
     }
 
     fn is_over(&self) -> bool {
-        self.open_requests.is_empty() && self.schedule.next_arrival().is_none()
+        self.upcoming.is_none() && (self.open_requests.is_empty() || !self.drains)
+    }
+
+    fn into_records(mut self) -> Vec<Record> {
+        // Sorted, because the map's order differs from run to run.
+        let mut unfinished: Vec<_> = self.open_requests.into_iter().collect();
+        unfinished.sort_by_key(|&(id, _)| id);
+        self.records.extend(unfinished.into_iter().map(|(_, open)| open.into_record(Outcome::Unfinished)));
+        self.records
+    }
+
+    fn next_arrival(&self) -> Option<Duration> {
+        let has_room = self.max_open.is_none_or(|limit| self.open_requests.len() < limit);
+        self.upcoming.as_ref().filter(|_| has_room).map(|request| request.at.max(self.now))
     }
 
     /// Moves the clock to the next event, and handles what is due. The router hears of at most one arrival.
     fn advance(&mut self) -> Result<(), ReplayError> {
         let wake = self.router.wake_at().map(|at| if at > self.now { at } else { self.now + TIMER_TICK });
-        let arrival = self.schedule.next_arrival();
+        let arrival = self.next_arrival();
         let step_end = self.backends.iter().filter_map(|backend| backend.step_end).min();
         let on_the_wire = [self.to_backends.next_arrival(), self.from_backends.next_arrival()];
-        let events = [wake, arrival, step_end].into_iter().chain(on_the_wire).flatten();
+        let timeout = self.timeouts.peek().map(|&Reverse((at, _))| at);
+        let events = [wake, arrival, step_end, timeout].into_iter().chain(on_the_wire).flatten();
         let now = events.fold(self.next_scrape, Duration::min);
         self.now = now;
         if arrival.is_some() || step_end.is_some() {
@@ -156,10 +220,11 @@ impl<'a, R: Router> World<'a, R> {
             self.next_scrape += SCRAPE_INTERVAL;
             router_has_news = true;
         }
+        router_has_news |= self.end_patience();
         if arrival == Some(now)
-            && let Some(request) = self.schedule.next()
+            && let Some(request) = std::mem::replace(&mut self.upcoming, self.requests.next())
         {
-            self.arrive(request);
+            self.arrive(Request { at: now, ..request });
             router_has_news = true;
         }
         while router_has_news && let Some(action) = self.router.poll(now) {
@@ -170,19 +235,50 @@ impl<'a, R: Router> World<'a, R> {
 
     fn run_backends(&mut self) {
         let now = self.now;
-        while let Some((backend, id)) = self.to_backends.receive(now) {
-            let request = &self.open_requests[&id].request;
-            request.write_tokens(&mut self.tokens);
-            if let Err(status) =
-                self.backends[backend].submit(id, request, self.body_writer.model(request), &self.tokens)
-            {
-                self.from_backends.send(now, (backend, Answer::Error { id, status }));
+        while let Some(pause) = self.pauses.front().filter(|pause| pause.at <= now) {
+            self.backends[pause.backend].pause(pause.length);
+            self.pauses.pop_front();
+        }
+        while let Some((backend, order)) = self.to_backends.receive(now) {
+            match order {
+                Order::Submit(id) => self.submit(backend, id),
+                Order::Abort(id) => self.backends[backend].abort(id),
             }
         }
         for (index, backend) in self.backends.iter_mut().enumerate() {
             backend
                 .advance(now, |progress| self.from_backends.send(now, (index, Answer::Progress(progress))));
         }
+    }
+
+    fn submit(&mut self, backend: usize, id: RequestId) {
+        let Some(OpenRequest { request, .. }) = self.open_requests.get(&id) else { return };
+        request.write_tokens(&mut self.tokens);
+        let model = self.body_writer.model(request);
+        if let Err(status) = self.backends[backend].submit(id, request, model, &self.tokens) {
+            self.from_backends.send(self.now, (backend, Answer::Error { id, status }));
+        }
+    }
+
+    /// Lets the clients whose patience has ended hang up. Returns whether any did.
+    fn end_patience(&mut self) -> bool {
+        let mut any_left = false;
+        while let Some(&Reverse((_, id))) = self.timeouts.peek().filter(|Reverse((at, _))| *at <= self.now) {
+            self.timeouts.pop();
+            let Some(open) = self.open_requests.get(&id) else { continue };
+            let has_first_token = open.request.streams() && open.service.is_some();
+            if has_first_token && matches!(open.request.client.patience, Some(Patience::FirstToken(_))) {
+                continue;
+            }
+            match open.backend {
+                Some(backend) => self.to_backends.send(self.now, (backend, Order::Abort(id))),
+                None => _ = self.left_while_held.insert(id),
+            }
+            self.router.leave(self.now, id);
+            self.close(id, Outcome::Left);
+            any_left = true;
+        }
+        any_left
     }
 
     fn arrive(&mut self, request: Request) {
@@ -195,16 +291,18 @@ impl<'a, R: Router> World<'a, R> {
             self.now,
             &Arrival { id, kind: request.kind(), body, tenant: request.tenant, prompt_tokens },
         );
-        self.open_requests.insert(
-            id,
-            OpenRequest { request, prompt_tokens, backend: None, first_token: None, streamed_tokens: 0 },
-        );
+        self.timeouts
+            .extend(request.client.patience.map(|patience| Reverse((self.now + patience.limit(), id))));
+        self.open_requests.insert(id, OpenRequest { request, prompt_tokens, backend: None, service: None });
     }
 
     fn carry_out(&mut self, action: RouterAction) -> Result<(), ReplayError> {
         let (RouterAction::Dispatch { id, .. }
         | RouterAction::Refuse { id, .. }
         | RouterAction::Fail { id, .. }) = action;
+        if self.left_while_held.remove(&id) {
+            return Ok(());
+        }
         let Some(open) = self.open_requests.get_mut(&id).filter(|open| open.backend.is_none()) else {
             return Err(ReplayError::Router(format!("decided on request {id}, which it does not hold")));
         };
@@ -214,7 +312,7 @@ impl<'a, R: Router> World<'a, R> {
             }
             RouterAction::Dispatch { backend, .. } => {
                 open.backend = Some(backend);
-                self.to_backends.send(self.now, (backend, id));
+                self.to_backends.send(self.now, (backend, Order::Submit(id)));
             }
             RouterAction::Refuse { retry_after, .. } => {
                 self.close(id, Outcome::Refused { retry_after: Some(retry_after) })
@@ -228,8 +326,8 @@ impl<'a, R: Router> World<'a, R> {
     /// that is not streamed has not ended yet.
     fn receive(&mut self, backend: usize, answer: Answer) -> bool {
         let (Answer::Progress(Progress { id, .. }) | Answer::Error { id, .. }) = answer;
-        let open =
-            self.open_requests.get_mut(&id).expect("a dispatched request stays until its backend ends it");
+        // What was on its way when the client hung up is lost.
+        let Some(open) = self.open_requests.get_mut(&id) else { return false };
         let Progress { generated, cached, preemptions, finish, .. } = match answer {
             Answer::Progress(progress) => progress,
             Answer::Error { status, .. } => {
@@ -240,26 +338,33 @@ impl<'a, R: Router> World<'a, R> {
                 return true;
             }
         };
-        let waited = self.now - open.request.at;
-        let streams = self.body_writer.streams(&open.request);
+        let before = open.service;
+        let first_token = before.map_or(self.now, |service| service.first_token);
+        open.service = Some(Service {
+            first_token,
+            latest_token: self.now,
+            output_tokens: generated,
+            cached_tokens: cached,
+        });
+        let streams = open.request.streams();
         if streams {
-            let (shape, first) = (self.backends[backend].shape, open.first_token.is_none());
+            let (shape, first) = (self.backends[backend].shape, before.is_none());
             let (reply, _) = open.request.output();
-            let text = reply.words(open.streamed_tokens..generated).map(str::len).sum::<usize>();
+            let streamed_tokens = before.map_or(0, |service| service.output_tokens);
+            let text = reply.words(streamed_tokens..generated).map(str::len).sum::<usize>();
             let events = 1 + u32::from(first) * shape.opening + finish.map_or(0, |_| shape.closing);
             let chunk = StreamChunk { events, text: text as u32 };
-            open.first_token.get_or_insert(waited);
-            open.streamed_tokens = generated;
             self.router.stream(self.now, id, chunk, first);
         }
         if finish.is_some() {
-            let OpenRequest { prompt_tokens, first_token, .. } = *open;
+            let (prompt_tokens, arrived) = (open.prompt_tokens, open.request.at);
+            let (first_token, last_token) = (streams.then(|| first_token - arrived), self.now - arrived);
             let usage = ReportedUsage { prompt_tokens, cached_tokens: cached, completion_tokens: generated };
             self.router.end(self.now, id, (!streams || self.usage_in_streams).then_some(usage));
             let hit = Some(CacheHit { cached_tokens: cached, prompt_tokens });
             let preemptions = Some(preemptions);
             let completion =
-                Completion { first_token, last_token: waited, output_tokens: generated, hit, preemptions };
+                Completion { first_token, last_token, output_tokens: generated, hit, preemptions };
             self.close(id, Outcome::Completed(completion));
         }
         streams || finish.is_some()
@@ -267,6 +372,6 @@ impl<'a, R: Router> World<'a, R> {
 
     fn close(&mut self, id: RequestId, outcome: Outcome) {
         let open = self.open_requests.remove(&id);
-        self.records.extend(open.map(|open| Record::new(&open.request, open.prompt_tokens, outcome)));
+        self.records.extend(open.map(|open| open.into_record(outcome)));
     }
 }

@@ -28,6 +28,8 @@ pub(super) struct Draw {
     pub rng: Xoshiro256PlusPlus,
     /// The factor on output lengths now in force.
     pub growth: f64,
+    /// The factor on the length of every passage.
+    pub prompt_scale: f64,
     max_tokens: Option<u32>,
 }
 
@@ -47,12 +49,18 @@ impl Output {
 impl Draw {
     /// `max_tokens` overrides every workload's own limit.
     pub fn new(seed: u64, max_tokens: Option<u32>) -> Self {
-        Self { rng: Xoshiro256PlusPlus::seed_from_u64(seed), growth: 1.0, max_tokens }
+        Self { rng: Xoshiro256PlusPlus::seed_from_u64(seed), growth: 1.0, prompt_scale: 1.0, max_tokens }
     }
 
     /// Text that no other request has.
     pub fn passage(&mut self, tokens: RangeInclusive<u32>) -> Passage {
-        Passage { id: self.rng.random(), tokens: self.rng.random_range(tokens) }
+        let (id, tokens) = (self.rng.random(), self.rng.random_range(tokens));
+        Passage { id, tokens: self.scaled(tokens) }
+    }
+
+    /// A length of prompt text under `prompt_scale`.
+    pub fn scaled(&self, tokens: u32) -> u32 {
+        (f64::from(tokens) * self.prompt_scale).ceil() as u32
     }
 
     /// An index below `count`, the first being the most popular.

@@ -1,6 +1,8 @@
 //! Turns a [`ReplayConfig`] into timed requests, one at a time.
 
+mod client;
 mod draw;
+mod generator;
 mod prose;
 mod request;
 mod source;
@@ -14,9 +16,11 @@ use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 use rand_distr::Exp1;
 
+pub(crate) use self::client::{Client, Intent, Patience};
 use self::draw::Draw;
+pub(crate) use self::generator::{Generator, Sizes};
 pub(crate) use self::request::{BodyWriter, Request};
-use self::source::{Draft, Source};
+use self::source::Source;
 use crate::config::{MAX_REQUESTS, MAX_SECONDS, ReplayConfig, Workload};
 use crate::error::ReplayError;
 
@@ -31,8 +35,8 @@ pub(crate) struct Schedule {
     /// How many requests arrive in the second half of the run, where `output_growth` applies.
     second_half: usize,
     output_growth: f64,
-    draw: Draw,
-    source: Source,
+    generator: Generator,
+    client: Client,
 }
 
 impl Schedule {
@@ -41,28 +45,36 @@ impl Schedule {
         let mut draw = Draw::new(config.seed, config.max_tokens);
         // Takes the workload's default rate, in requests a second, and its default duration, in seconds.
         let poisson = |rate, duration| Timing::poisson(config, rate, duration);
-        let (timing, source) = match config.workload {
-            Workload::Pools => (poisson(19.0, 30.0)?, synthetic::pools()),
-            Workload::Documents => (poisson(100.0, 30.0)?, synthetic::documents(&mut draw)),
-            Workload::Agents => (poisson(60.0, 30.0)?, synthetic::agents(&mut draw)),
-            Workload::Mooncake => from_trace(config)?,
-            Workload::Reasoning => (poisson(0.5, 1200.0)?, synthetic::reasoning()),
-            Workload::ReasoningShort => (poisson(20.0, 60.0)?, synthetic::reasoning_short()),
-            Workload::Batch => {
-                let times =
-                    vec![0.0; config.rate.map_or(DEFAULT_BATCH_REQUESTS, |size| size.ceil() as usize)];
-                (Timing { times, duration: 0.0 }, synthetic::batch())
+        let mut source = None;
+        let timing = match config.workload {
+            Workload::Pools => poisson(19.0, 30.0)?,
+            Workload::Documents => poisson(100.0, 30.0)?,
+            Workload::Agents => poisson(60.0, 30.0)?,
+            Workload::Mooncake => {
+                let (timing, entries) = from_trace(config)?;
+                source = Some(entries);
+                timing
             }
-            Workload::Embeddings => (poisson(200.0, 30.0)?, synthetic::embeddings()),
-            Workload::Unique => (poisson(12.0, 60.0)?, synthetic::unique()),
-            Workload::Slots => (poisson(28.0, 60.0)?, synthetic::slots()),
+            Workload::Reasoning => poisson(0.5, 1200.0)?,
+            Workload::ReasoningShort => poisson(20.0, 60.0)?,
+            Workload::Batch => {
+                let size = config.rate.map_or(DEFAULT_BATCH_REQUESTS, |size| size.ceil() as usize);
+                Timing { times: vec![0.0; size], duration: 0.0 }
+            }
+            Workload::Embeddings => poisson(200.0, 30.0)?,
+            Workload::Unique => poisson(12.0, 60.0)?,
+            Workload::Slots => poisson(28.0, 60.0)?,
             Workload::Lora if replica.adapters.is_empty() => {
                 return Err(ReplayError::setting("fleet", "must have adapters for the lora workload"));
             }
-            Workload::Lora => (poisson(10.0, 60.0)?, synthetic::lora(&mut draw, replica.adapters.len())),
-            Workload::LongAgents => (poisson(0.4, 900.0)?, synthetic::long_agents(&mut draw)),
-            Workload::Tenants => (poisson(90.0, 30.0)?, synthetic::tenants()),
+            Workload::Lora => poisson(10.0, 60.0)?,
+            Workload::LongAgents => poisson(0.4, 900.0)?,
+            Workload::Tenants => poisson(90.0, 30.0)?,
         };
+        let source = source
+            .or_else(|| synthetic::source(config.workload, &mut draw, replica.adapters.len()))
+            .expect("a workload is a trace or built in");
+        let patience = config.patience.map(|seconds| Patience::WholeReply(Duration::from_secs_f64(seconds)));
         let Timing { times, duration } = timing;
         let late = times.iter().filter(|&&at| at >= duration / 2.0).count();
         Ok(Self {
@@ -70,18 +82,14 @@ impl Schedule {
             second_half: if duration > 0.0 { late } else { times.len() / 2 },
             times: times.into_iter(),
             output_growth: config.output_growth,
-            draw,
-            source,
+            generator: Generator { workload: config.workload, draw, source },
+            client: Client { stream: config.stream, patience, intent: Intent::Ordinary },
         })
     }
 
     /// Requests that arrive before this only warm the caches.
     pub fn warm_up(&self) -> Duration {
         self.duration / 3
-    }
-
-    pub fn next_arrival(&self) -> Option<Duration> {
-        self.times.as_slice().first().copied().map(Duration::from_secs_f64)
     }
 }
 
@@ -91,10 +99,9 @@ impl Iterator for Schedule {
     fn next(&mut self) -> Option<Request> {
         let at = Duration::from_secs_f64(self.times.next()?);
         if self.times.len() < self.second_half {
-            self.draw.growth = self.output_growth;
+            self.generator.draw.growth = self.output_growth;
         }
-        let Draft { content, tenant, adapter } = (self.source)(&mut self.draw);
-        Some(Request { at, tenant, adapter, content })
+        Some(self.generator.request(at, self.client))
     }
 }
 
@@ -158,7 +165,7 @@ mod tests {
     fn the_tokens_of_a_virtual_run_are_those_of_the_body_that_http_would_send() {
         for workload in [Workload::Documents, Workload::Agents, Workload::LongAgents] {
             let config = ReplayConfig { workload, ..ReplayConfig::default() };
-            let body_writer = BodyWriter::new(&config, "model", &[]);
+            let body_writer = BodyWriter::new(config.usage, "model", &[]);
             for request in Schedule::new(&config, &SimConfig::default()).unwrap().step_by(29).take(10) {
                 let (mut body, mut tokens, mut expected) = (String::new(), Vec::new(), Vec::new());
                 body_writer.write_body(&request, &mut body);

@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use kvgate_sim::text::{Reply, Token, close_message, open_message, token_texts, tokenize_into};
 
+use super::client::Client;
 use super::prose::Passage;
-use crate::config::ReplayConfig;
+use crate::config::Workload;
 use crate::router::RequestKind;
 
 #[derive(Clone, Copy, Debug)]
@@ -70,6 +71,8 @@ pub(crate) struct Request {
     /// An index into the adapters of the fleet's first replica.
     pub adapter: Option<usize>,
     pub content: Content,
+    pub workload: Workload,
+    pub client: Client,
 }
 
 struct ModelName {
@@ -82,25 +85,20 @@ struct ModelName {
 pub(crate) struct BodyWriter {
     /// The base model and then the adapters.
     models: Vec<ModelName>,
-    stream: bool,
     usage: bool,
 }
 
 impl BodyWriter {
-    pub fn new(config: &ReplayConfig, model: &str, adapters: &[String]) -> Self {
+    pub fn new(usage_in_streams: bool, model: &str, adapters: &[String]) -> Self {
         let names = std::iter::once(model).chain(adapters.iter().map(String::as_str));
         let models = names
             .map(|name| ModelName { plain: name.into(), json: serde_json::Value::from(name).to_string() })
             .collect();
-        Self { models, stream: config.stream, usage: config.usage }
+        Self { models, usage: usage_in_streams }
     }
 
     pub fn model(&self, request: &Request) -> &str {
         &self.model_name(request).plain
-    }
-
-    pub fn streams(&self, request: &Request) -> bool {
-        self.stream && request.kind() == RequestKind::Chat
     }
 
     /// Replaces `body` with the request's JSON.
@@ -127,7 +125,7 @@ impl BodyWriter {
                     }
                 }
                 body.extend([r#""}],"max_tokens":"#, &max_tokens.to_string()]);
-                body.push_str(match (self.stream, self.usage) {
+                body.push_str(match (request.client.stream, self.usage) {
                     (true, true) => r#","stream":true,"stream_options":{"include_usage":true}"#,
                     (true, false) => r#","stream":true"#,
                     (false, _) => "",
@@ -148,6 +146,10 @@ impl Request {
             Content::Chat { .. } => RequestKind::Chat,
             Content::Embedding(_) => RequestKind::Embeddings,
         }
+    }
+
+    pub fn streams(&self) -> bool {
+        self.client.stream && self.kind() == RequestKind::Chat
     }
 
     /// What a simulated replica will generate, and the output limit. Both are empty for an embedding.

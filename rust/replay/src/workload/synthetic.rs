@@ -11,6 +11,7 @@ use super::draw::{Draw, OutputLengths};
 use super::prose::Passage;
 use super::request::{Content, Conversation};
 use super::source::{Draft, Source};
+use crate::config::Workload;
 
 /// Of the Zipf distribution by which documents and adapters are chosen.
 const POPULARITY_EXPONENT: f64 = 0.8;
@@ -18,6 +19,25 @@ const SHORT_PROMPT: RangeInclusive<u32> = 100..=600;
 const CHAT_OUTPUT: OutputLengths = OutputLengths { median: 100.0, max_tokens: 1024 };
 const REASONING_PROMPT: RangeInclusive<u32> = 200..=1500;
 const REASONING_MAX_TOKENS: u32 = 32_768;
+
+/// The source of a built-in workload, or `None` for a trace. `adapters` is how many the fleet serves.
+pub(super) fn source(workload: Workload, draw: &mut Draw, adapters: usize) -> Option<Source> {
+    Some(match workload {
+        Workload::Pools => pools(),
+        Workload::Documents => documents(draw),
+        Workload::Agents => agents(draw),
+        Workload::Reasoning => reasoning(),
+        Workload::ReasoningShort => reasoning_short(),
+        Workload::Batch => batch(),
+        Workload::Embeddings => embeddings(),
+        Workload::Unique => unique(),
+        Workload::Slots => slots(),
+        Workload::Lora => lora(draw, adapters),
+        Workload::LongAgents => long_agents(draw),
+        Workload::Tenants => tenants(),
+        Workload::Mooncake => return None,
+    })
+}
 
 /// One-message chats that share nothing.
 fn unique_chats(prompt: RangeInclusive<u32>, outputs: OutputLengths) -> Source {
@@ -27,20 +47,20 @@ fn unique_chats(prompt: RangeInclusive<u32>, outputs: OutputLengths) -> Source {
     })
 }
 
-pub(super) fn batch() -> Source {
+fn batch() -> Source {
     unique_chats(SHORT_PROMPT, CHAT_OUTPUT)
 }
 
-pub(super) fn unique() -> Source {
+fn unique() -> Source {
     const PROMPT: RangeInclusive<u32> = 500..=4000;
     unique_chats(PROMPT, OutputLengths { median: 200.0, max_tokens: 2048 })
 }
 
-pub(super) fn slots() -> Source {
+fn slots() -> Source {
     unique_chats(SHORT_PROMPT, OutputLengths { median: 200.0, max_tokens: 1024 })
 }
 
-pub(super) fn pools() -> Source {
+fn pools() -> Source {
     const LONG_PROMPT: RangeInclusive<u32> = 2000..=3000;
     const LONG_FRACTION: f64 = 0.2;
     let mut short = unique_chats(SHORT_PROMPT, CHAT_OUTPUT);
@@ -48,7 +68,7 @@ pub(super) fn pools() -> Source {
     Box::new(move |draw| if draw.rng.random_bool(LONG_FRACTION) { long(draw) } else { short(draw) })
 }
 
-pub(super) fn documents(draw: &mut Draw) -> Source {
+fn documents(draw: &mut Draw) -> Source {
     const DOCUMENTS: usize = 64;
     const SYSTEM_PROMPT: RangeInclusive<u32> = 128..=128;
     const DOCUMENT: RangeInclusive<u32> = 1024..=4096;
@@ -94,7 +114,7 @@ impl Chat {
     }
 }
 
-pub(super) fn agents(draw: &mut Draw) -> Source {
+fn agents(draw: &mut Draw) -> Source {
     const CHATS: usize = 64;
     const SYSTEM_PROMPT: RangeInclusive<u32> = 2048..=2048;
     const MESSAGE: RangeInclusive<u32> = 64..=640;
@@ -111,7 +131,7 @@ pub(super) fn agents(draw: &mut Draw) -> Source {
     })
 }
 
-pub(super) fn long_agents(draw: &mut Draw) -> Source {
+fn long_agents(draw: &mut Draw) -> Source {
     const CHATS: usize = 16;
     const SYSTEM_PROMPT: RangeInclusive<u32> = 8000..=8000;
     const FIRST_MESSAGE: RangeInclusive<u32> = 42_000..=112_000;
@@ -124,7 +144,7 @@ pub(super) fn long_agents(draw: &mut Draw) -> Source {
         // Only the older half can have the next turn. The wait stands for an agent's pause while its tools
         // run.
         let mut chat = chats.remove(draw.rng.random_range(0..CHATS / 2));
-        if chat.tokens + TOOL_RESULT.end() > MAX_HISTORY {
+        if chat.tokens + draw.scaled(*TOOL_RESULT.end()) > draw.scaled(MAX_HISTORY) {
             chat = Chat::new(system);
         }
         let message = if chat.turns == 0 { FIRST_MESSAGE } else { TOOL_RESULT };
@@ -134,7 +154,7 @@ pub(super) fn long_agents(draw: &mut Draw) -> Source {
     })
 }
 
-pub(super) fn reasoning() -> Source {
+fn reasoning() -> Source {
     const MIN_OUTPUT: f64 = 2000.0;
     const MAX_OUTPUT: f64 = 30_000.0;
     const PARETO_SHAPE: f64 = 1.2;
@@ -146,17 +166,17 @@ pub(super) fn reasoning() -> Source {
     })
 }
 
-pub(super) fn reasoning_short() -> Source {
+fn reasoning_short() -> Source {
     unique_chats(REASONING_PROMPT, OutputLengths { median: 200.0, max_tokens: REASONING_MAX_TOKENS })
 }
 
-pub(super) fn embeddings() -> Source {
+fn embeddings() -> Source {
     const INPUT: RangeInclusive<u32> = 50..=500;
     Box::new(|draw| Content::Embedding(draw.passage(INPUT)).into())
 }
 
 /// Each adapter has a system prompt of its own.
-pub(super) fn lora(draw: &mut Draw, adapters: usize) -> Source {
+fn lora(draw: &mut Draw, adapters: usize) -> Source {
     const SYSTEM_PROMPT: RangeInclusive<u32> = 256..=256;
     const OUTPUT: OutputLengths = OutputLengths { median: 64.0, max_tokens: 512 };
     let systems: Vec<_> = (0..adapters).map(|_| draw.passage(SYSTEM_PROMPT)).collect();
@@ -166,7 +186,7 @@ pub(super) fn lora(draw: &mut Draw, adapters: usize) -> Source {
     })
 }
 
-pub(super) fn tenants() -> Source {
+fn tenants() -> Source {
     const PROMPT: RangeInclusive<u32> = 200..=1400;
     const LIGHT_FRACTION: f64 = 0.05;
     let mut chat = unique_chats(PROMPT, CHAT_OUTPUT);

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use self::sequence::Sequence;
 use self::state::State;
-pub use self::stats::Stats;
+pub use self::stats::{Stats, Timings};
 pub use self::submission::{Finish, Progress, Submission};
 use crate::config::{ConfigError, EngineKind, SimConfig};
 use crate::fault::Batch;
@@ -31,13 +31,19 @@ pub struct Engine {
     /// Used only by SGLang's scheduler: the fraction of their output limits that it expects the running
     /// sequences to use.
     new_token_ratio: f64,
+    /// As they were before the current step, which the caller has yet to let pass.
+    timings: Timings,
 }
 
 impl Engine {
     /// One rank of the replica that `config` describes.
     pub fn new(config: SimConfig) -> Result<Self, ConfigError> {
         config.validate()?;
-        Ok(Self { state: State::new(config), new_token_ratio: sglang::INITIAL_RATIO })
+        Ok(Self {
+            state: State::new(config),
+            new_token_ratio: sglang::INITIAL_RATIO,
+            timings: Timings::default(),
+        })
     }
 
     pub fn config(&self) -> &SimConfig {
@@ -73,9 +79,15 @@ impl Engine {
         }
     }
 
+    /// Makes the next step take `length` longer.
+    pub fn pause(&mut self, length: Duration) {
+        self.state.pause += length;
+    }
+
     /// Runs one step and returns how long it takes, or `None` if there is nothing to do. What clients get to
     /// see at the end of that time is appended to `progress`.
     pub fn step(&mut self, progress: &mut Vec<Progress>) -> Option<Duration> {
+        self.timings = self.state.totals.timings;
         if self.unfinished() == 0 {
             self.new_token_ratio = sglang::INITIAL_RATIO;
             return None;
@@ -100,6 +112,7 @@ impl Engine {
             used_tokens: used_blocks * self.state.config.block_size,
             evictable_tokens: self.state.kv_cache.evictable() * self.state.config.block_size,
             kv_usage: f64::from(used_blocks) / f64::from(self.state.config.usable_blocks()),
+            timings: self.timings,
             ..self.state.totals
         }
     }

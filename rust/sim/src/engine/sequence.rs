@@ -27,6 +27,10 @@ pub(super) struct Sequence {
     /// that resumes after a preemption.
     pub cached: Option<u32>,
     pub preemptions: u32,
+    /// On the engine's clock: when it was first scheduled, and from its first token on, its latest token.
+    pub last_event_seconds: f64,
+    /// From being first scheduled to its first token.
+    pub prefill_seconds: f64,
     reply: Reply,
     block_size: u32,
     /// The hash from which the next full block's is chained.
@@ -66,6 +70,8 @@ impl Sequence {
             decoding: false,
             cached: None,
             preemptions: 0,
+            last_event_seconds: 0.0,
+            prefill_seconds: 0.0,
             reply: submission.reply,
             block_size,
             chain,

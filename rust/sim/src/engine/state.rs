@@ -6,9 +6,9 @@ use std::time::Duration;
 use super::adapters::AdapterSlots;
 use super::kv_cache::KvCache;
 use super::sequence::Sequence;
-use super::stats::Stats;
+use super::stats::{Stats, Timings};
 use super::submission::Progress;
-use crate::config::SimConfig;
+use crate::config::{EngineKind, SimConfig};
 use crate::fault::Batch;
 
 /// What a scheduler works on. In each step it gives some sequences tokens to compute, and then
@@ -23,6 +23,10 @@ pub(super) struct State {
     /// Only the counters are kept here. The gauges are computed when they are read.
     pub totals: Stats,
     pub last_batch: Batch,
+    /// Added to the next step.
+    pub pause: Duration,
+    /// The engine's clock: the duration of all its steps so far.
+    clock_seconds: f64,
 }
 
 impl State {
@@ -34,6 +38,8 @@ impl State {
             waiting: VecDeque::new(),
             totals: Stats::default(),
             last_batch: Batch::default(),
+            pause: Duration::ZERO,
+            clock_seconds: 0.0,
             config,
         }
     }
@@ -52,6 +58,7 @@ impl State {
         sequence.claim_hit(&mut self.kv_cache);
         if sequence.cached.is_none() {
             sequence.cached = Some(sequence.computed);
+            sequence.last_event_seconds = self.clock_seconds;
             self.totals.prompt_tokens += u64::from(sequence.prompt);
             self.totals.cached_tokens += u64::from(sequence.computed);
         }
@@ -81,26 +88,24 @@ impl State {
     /// Computes the scheduled tokens, appends what clients will see to `progress`, and returns how long the
     /// step takes. Finished sequences leave the batch.
     pub fn run_batch(&mut self, progress: &mut Vec<Progress>) -> Duration {
-        let Self { config, kv_cache, adapters, running, totals, last_batch, .. } = self;
-        *last_batch = Batch::default();
-        let mut micros = 1e3 * (config.step_ms + config.adapter_load_ms * f64::from(adapters.take_loads()));
+        let duration = self.measure_batch() + std::mem::take(&mut self.pause);
+        self.clock_seconds += duration.as_secs_f64();
+        let Self { config, kv_cache, adapters, running, totals, last_batch, clock_seconds, .. } = self;
+        if config.engine == EngineKind::Sglang && last_batch.prefill_tokens > 0 {
+            totals.timings.prefill_seconds += duration.as_secs_f64();
+            totals.timings.prefill_tokens += u64::from(last_batch.prefill_tokens);
+        }
         running.retain_mut(|sequence| {
             let tokens = std::mem::take(&mut sequence.scheduled);
             if tokens == 0 {
                 return true;
             }
             sequence.computed += tokens;
-            micros += if sequence.decoding {
-                last_batch.decoding += 1;
-                config.sequence_us + config.context_us * f64::from(sequence.computed)
-            } else {
-                last_batch.prefill_tokens += tokens;
-                config.prefill_us * f64::from(tokens)
-            };
             if sequence.uncomputed() > 0 {
                 return true;
             }
 
+            time_token(sequence, *clock_seconds, &mut totals.timings);
             let before = sequence.generated;
             let finish = sequence.generate();
             let generated = sequence.generated;
@@ -110,12 +115,45 @@ impl State {
                 progress.push(Progress { id: sequence.id, generated, cached, preemptions, finish });
             }
             if finish.is_some() {
+                if config.engine == EngineKind::Vllm {
+                    totals.timings.prefill_seconds += sequence.prefill_seconds;
+                    totals.timings.prefill_tokens +=
+                        u64::from(sequence.prompt - sequence.cached.unwrap_or(0));
+                }
                 sequence.publish(kv_cache, true);
                 sequence.release(kv_cache);
                 adapters.release(sequence.adapter);
             }
             finish.is_none()
         });
+        duration
+    }
+
+    /// Notes the size of the scheduled batch in `last_batch`, and returns how long it takes to compute.
+    fn measure_batch(&mut self) -> Duration {
+        let Self { config, adapters, running, last_batch, .. } = self;
+        *last_batch = Batch::default();
+        let mut micros = 1e3 * (config.step_ms + config.adapter_load_ms * f64::from(adapters.take_loads()));
+        for sequence in running.iter().filter(|sequence| sequence.scheduled > 0) {
+            micros += if sequence.decoding {
+                last_batch.decoding += 1;
+                config.sequence_us + config.context_us * f64::from(sequence.computed + sequence.scheduled)
+            } else {
+                last_batch.prefill_tokens += sequence.scheduled;
+                config.prefill_us * f64::from(sequence.scheduled)
+            };
+        }
         Duration::from_nanos((micros * 1e3).round() as u64)
+    }
+}
+
+/// Notes the time that `sequence` took for the token that it is about to generate.
+fn time_token(sequence: &mut Sequence, now_seconds: f64, timings: &mut Timings) {
+    let took = now_seconds - std::mem::replace(&mut sequence.last_event_seconds, now_seconds);
+    if sequence.generated == 0 {
+        sequence.prefill_seconds = took;
+    } else {
+        timings.token_gap_seconds += took;
+        timings.token_gaps += 1;
     }
 }

@@ -1,6 +1,6 @@
 //! The figures that an engine publishes as metrics.
 
-/// One reading of an engine's metrics. The last four fields are counters, and the others gauges.
+/// One reading of an engine's metrics. The fields from `preemptions` on are counters, and the others gauges.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Stats {
     pub running: u32,
@@ -16,4 +16,18 @@ pub struct Stats {
     pub prompt_tokens: u64,
     pub cached_tokens: u64,
     pub generated_tokens: u64,
+    pub timings: Timings,
+}
+
+/// The counters from which an engine's speed can be told. They cover only the steps that have ended.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Timings {
+    /// vLLM adds each finished request's time from being first scheduled to its first token, so requests that
+    /// share a step each count all of it. SGLang adds the duration of each prefill step.
+    pub prefill_seconds: f64,
+    /// The tokens computed in `prefill_seconds`, which leaves out those found in the prefix cache.
+    pub prefill_tokens: u64,
+    /// The sum of all gaps between two tokens of one sequence, with any prefill or preemption in between.
+    pub token_gap_seconds: f64,
+    pub token_gaps: u64,
 }
