@@ -1,10 +1,11 @@
 """No client can make the gateway keep an unbounded amount of anything."""
 
 import asyncio
+import io
 
 import pytest
 
-from tests.gateway.harness import head, until
+from tests.gateway.harness import COMPLETIONS, body_of, head, until
 from tests.gateway.mock_engine import Hold
 
 
@@ -54,6 +55,59 @@ async def test_past_the_connection_limit_requests_are_refused_and_probes_still_a
     assert (await client.get("/health")).status == 200
     for _, writer in connections:
         writer.close()
+
+
+async def dial_at(client, priority):
+    body = body_of()
+    return await client.dial(head(len(body), f"x-kvgate-priority: {priority}\r\n") + body)
+
+
+async def test_a_burst_of_high_priority_takes_the_connections_of_waiting_low_priority(served, engine):
+    # More than the listener has spare connections, and no client closes its end.
+    burst, hold = 200, Hold()
+    mock = await engine(hold)
+    client = await served(mock, max_connections=burst + 2, max_running=1)
+    await client.until_idle()
+    running = await dial_at(client, "low")
+    await until(lambda: mock.open == 1)
+    low = [await dial_at(client, "low") for _ in range(burst)]
+    await client.until_queued(burst)
+    high = await asyncio.gather(*(dial_at(client, "high") for _ in range(burst)))
+    for reader, _ in low:
+        reply = await reader.read()
+        assert reply.startswith(b"HTTP/1.1 503") and b"gave way" in reply
+    hold.released.set()
+    for reader, _ in [running, *high]:
+        assert b" 200 " in await reader.readline()
+    for _, writer in [running, *low, *high]:
+        writer.close()
+
+
+async def test_an_idle_connection_of_low_priority_gives_way_to_high_priority(served, engine):
+    client = await served(await engine(), max_connections=1)
+    idle, idle_writer = await dial_at(client, "low")
+    await idle.readuntil(b'"ok"}]}')
+    assert (await client.post(headers={"x-kvgate-priority": "low"})).status == 503
+    assert (await client.post(headers={"x-kvgate-priority": "high"})).status == 200
+    assert await idle.read() == b""
+    idle_writer.close()
+
+
+@pytest.mark.parametrize("is_chunked", [False, True])
+async def test_a_large_body_reaches_the_engine_whole_with_its_salt(gateway, engine, is_chunked):
+    mock = await engine()
+    client = await gateway(mock, isolate_tenants=True)
+    padding = "".join(map(str, range(3_000_000)))
+    body = body_of(padding=padding)
+
+    async def chunks():
+        for start in range(0, len(body), 1 << 20):
+            yield body[start : start + (1 << 20)]
+
+    assert (
+        await client.send("POST", COMPLETIONS, chunks() if is_chunked else io.BytesIO(body))
+    ).status == 200
+    assert mock.seen[0].body.startswith(body[:-1] + b',"cache_salt":')
 
 
 @pytest.mark.parametrize("uploading", [False, True])

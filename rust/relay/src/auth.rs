@@ -11,6 +11,7 @@ use serde::Deserialize;
 use crate::api::headers::{API_KEY, PRIORITY, SESSION_ID, SMG_ROUTING_KEY, TENANT};
 use crate::error::Error;
 use crate::telemetry::TenantStats;
+use crate::turns::Requester;
 
 const BEARER_PREFIX: &[u8] = b"bearer ";
 /// The share of a tenant that only a header names.
@@ -101,6 +102,10 @@ pub(crate) struct Caller {
 }
 
 impl Caller {
+    pub fn requester(self) -> Requester {
+        Requester { priority: self.priority, tenant: self.tenant }
+    }
+
     /// `key_owner` is the tenant of the request's API key. Unless that delegates, the headers cannot name
     /// another tenant, and can lower the priority but not raise it.
     pub fn identify(key_owner: Option<&Tenant>, headers: &HeaderMap) -> Result<Self, Error> {

@@ -138,6 +138,14 @@ impl Error {
         Self::new(ErrorCode::TooManyConnections, message).retry_soon()
     }
 
+    pub fn displaced_from_connection(limit: usize) -> Self {
+        let message = format!(
+            "This request was still waiting, and gave way to one of higher priority, because the gateway has \
+             {limit} connections already (--max-connections)."
+        );
+        Self::new(ErrorCode::TooManyConnections, message).retry_soon()
+    }
+
     pub fn control_plane_failed(cause: &str) -> Self {
         let message = format!("The gateway's control plane gave no reply: {cause}.");
         Self::new(ErrorCode::GatewayBusy, message).retry_soon()
@@ -271,7 +279,7 @@ impl Error {
             headers.insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
         }
         // The client should try another gateway, not this connection again.
-        if code == ErrorCode::ShuttingDown {
+        if matches!(code, ErrorCode::ShuttingDown | ErrorCode::TooManyConnections) {
             headers.insert(CONNECTION, HeaderValue::from_static("close"));
         }
         response

@@ -12,13 +12,11 @@ use crate::auth::Keyring;
 use crate::clock::Clock;
 use crate::dispatch::Dispatcher;
 use crate::net::{Connector, TcpConnector};
+use crate::offload::MAX_BLOCKING_THREADS;
 use crate::proxy::Services;
 use crate::settings::{GatewayConfig, LiveConfig};
 use crate::telemetry::GatewaySnapshot;
 use crate::upstream::{BackendClient, BackendConfig, Registry};
-
-/// Threads for parsing large bodies and resolving host names.
-const MAX_BLOCKING_THREADS: usize = 4;
 
 /// A running relay, as the control plane and the servers see it. Its methods can be called from any thread.
 pub struct Gateway {

@@ -20,6 +20,12 @@ mod error;
 // What an attempt's outcome means: whose fault it is, whether to retry, which label it gets.
 mod verdict;
 
+// Limits on concurrent work that are fair to tenants and strict about priority.
+mod turns;
+
+// Work on large bodies, kept off the relay's thread.
+mod offload;
+
 // Sockets and TLS.
 mod net;
 

@@ -15,6 +15,10 @@ const BYTE_ORDER_MARK: &[u8] = b"\xEF\xBB\xBF";
 /// Every key that the reader looks for is shorter than this.
 const MAX_KEY_BYTES: usize = 32;
 
+/// A name, such as a model's, is kept only up to this length, which no real one comes near. The scheduler
+/// hashes names, and must not spend time in proportion to a body's size on that.
+const MAX_NAME_CHARS: usize = 4096;
+
 /// Why a body could not be read. The text is the message that the client gets.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ReadError {
@@ -118,12 +122,14 @@ impl<'a> JsonWalker<'a> {
         Ok(self.parser.slice_to_current(start))
     }
 
-    /// `None` for an empty string, and for a value that is not a string.
-    pub fn string(&mut self, peek: Peek) -> Result<Option<String>> {
+    /// A string, cut to the length of a name. `None` if it is empty, and for a value that is not a string.
+    pub fn name(&mut self, peek: Peek) -> Result<Option<String>> {
         if peek != Peek::String {
             return self.skip(peek).map(|()| None);
         }
-        Ok(Some(self.parser.known_str()?).filter(|text| !text.is_empty()).map(str::to_owned))
+        let text = self.parser.known_str()?;
+        let end = text.char_indices().nth(MAX_NAME_CHARS).map_or(text.len(), |(end, _)| end);
+        Ok((end > 0).then(|| text[..end].to_owned()))
     }
 
     pub fn is_true(&mut self, peek: Peek) -> Result<bool> {

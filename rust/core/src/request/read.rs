@@ -61,7 +61,7 @@ impl Fields {
         let (route, request) = (self.request.route, &mut self.request);
         let (is_chat, is_null) = (route.uses_chat_template(), peek == Peek::Null);
         match key {
-            b"model" => request.model = json.string(peek)?,
+            b"model" => request.model = json.name(peek)?,
             b"stream" => request.stream = json.is_true(peek)?,
             b"sampling_params" if route == Route::Generate && peek == Peek::Object => {
                 json.object(|json, key, peek| self.limits.read_or_skip(json, key, peek))?;
@@ -69,8 +69,9 @@ impl Fields {
             b"truncate_prompt_tokens" => {
                 request.truncate = json.count(peek)?.or((!is_null).then_some(u32::MAX));
             }
+            b"background" if route == Route::Responses => request.background = json.is_true(peek)?,
             b"previous_response_id" if route == Route::Responses => {
-                request.previous_response = json.string(peek)?;
+                request.previous_response = json.name(peek)?;
             }
             b"prompt" if route == Route::Completions => request.prompts = read_prompts(json, peek)?,
             b"input" if route == Route::Embeddings => request.prompts = read_prompts(json, peek)?,

@@ -46,6 +46,8 @@ pub struct Request {
     pub truncate: Option<u32>,
     /// The id of the stored response that this request continues.
     pub previous_response: Option<String>,
+    /// The engine is asked to go on generating this response with no client connected.
+    pub background: bool,
     /// Never empty: a request without a prompt has one empty prompt.
     pub prompts: Vec<Prompt>,
 }

@@ -1,65 +1,122 @@
 //! The two edits of a request that an operator can turn on. Every other byte stays as the client sent it.
 
-use std::collections::BTreeMap;
+use std::fmt;
+use std::ops::Range;
 
 use bytes::Bytes;
 use kvgate_core::{TenantId, stable_hash};
+use serde::Deserializer;
+use serde::de::{DeserializeSeed, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
 use super::openai::CACHE_SALT_FIELD;
 use super::registry;
-use crate::error::Error;
+use crate::offload::Buffer;
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
-
-/// A body's top-level fields, each value a slice of the body. If a key is repeated the last one counts, as
-/// it does in the engines.
-type Fields<'a> = BTreeMap<String, &'a RawValue>;
+/// The most that [`add_salt`] adds to a body's length.
+pub(crate) const MAX_SALT_BYTES: usize = 64;
 
 /// For `--isolate-tenants`: gives a tenant a prefix cache that no other can probe. A client's own salt
-/// becomes part of the new one, so it still divides the tenant's cache further.
-pub(crate) fn salted(body: &[u8], tenant: TenantId) -> Result<Bytes, Error> {
-    let fields = parse_fields(body).ok_or_else(Error::cannot_salt)?;
-    let own_salt = non_null(&fields, CACHE_SALT_FIELD).map_or(0, |salt| stable_hash(salt.as_bytes()));
-    Ok(with_field(body, &fields, CACHE_SALT_FIELD, &format!("\"{tenant:016x}{own_salt:016x}\"")))
+/// becomes part of the new one, so it still divides the tenant's cache further. Returns `None`, and changes
+/// nothing, if the body is not an object in strict JSON.
+pub(crate) fn add_salt(body: &mut Vec<u8>, tenant: TenantId) -> Option<()> {
+    let Found { mut values, is_empty } = find_fields(body, &[CACHE_SALT_FIELD])?;
+    let old_value = values.pop().flatten();
+    let own_salt = old_value.clone().map(|span| &body[span]).filter(|&salt| salt != b"null");
+    let salt = format!("\"{tenant:016x}{:016x}\"", own_salt.map_or(0, stable_hash));
+    let (span, text) = match old_value {
+        Some(span) => (span, salt),
+        None => {
+            let closing_brace = body.trim_ascii_end().len() - 1;
+            let comma = if is_empty { "" } else { "," };
+            (closing_brace..closing_brace, format!("{comma}\"{CACHE_SALT_FIELD}\":{salt}"))
+        }
+    };
+    body.splice(span, text.into_bytes());
+    Some(())
 }
 
 /// For `--fit-max-tokens`: sets every output limit that the body has. Returns `None` if it has none.
 pub(crate) fn with_output_limit(body: &[u8], tokens: u64) -> Option<Bytes> {
-    let mut edited: Option<Bytes> = None;
-    for name in registry::output_limit_fields() {
-        let body = edited.as_deref().unwrap_or(body);
-        let fields = parse_fields(body)?;
-        if non_null(&fields, name).is_some() {
-            edited = Some(with_field(body, &fields, name, &tokens.to_string()));
-        }
+    let names = Vec::from_iter(registry::output_limit_fields());
+    let values = find_fields(body, &names)?.values.into_iter().flatten();
+    let mut limits: Vec<_> = values.filter(|span| &body[span.clone()] != b"null").collect();
+    if limits.is_empty() {
+        return None;
     }
-    edited
+    limits.sort_by_key(|span| span.start);
+    let (text, mut parts, mut kept_from) = (tokens.to_string(), Vec::new(), 0);
+    for limit in limits {
+        parts.extend([&body[kept_from..limit.start], text.as_bytes()]);
+        kept_from = limit.end;
+    }
+    parts.push(&body[kept_from..]);
+    Some(Buffer(parts.concat()).freeze())
 }
 
-fn parse_fields(body: &[u8]) -> Option<Fields<'_>> {
-    serde_json::from_slice(body.strip_prefix(BYTE_ORDER_MARK).unwrap_or(body)).ok()
+/// What [`find_fields`] found at the top level of a body.
+struct Found {
+    /// For each name, where its value is. If a key is repeated the last one counts, as in the engines.
+    values: Vec<Option<Range<usize>>>,
+    /// The body has no fields at all.
+    is_empty: bool,
 }
 
-/// A field's value as JSON text, unless it is absent or null.
-fn non_null<'a>(fields: &Fields<'a>, name: &str) -> Option<&'a str> {
-    fields.get(name).map(|value| value.get()).filter(|&value| value != "null")
+/// Goes through the body once, and keeps nothing of its other fields, of which there can be millions.
+fn find_fields(body: &[u8], names: &[&str]) -> Option<Found> {
+    let mut parser = serde_json::Deserializer::from_slice(body.strip_prefix(BYTE_ORDER_MARK).unwrap_or(body));
+    let found = parser.deserialize_map(FieldFinder { body, names }).ok()?;
+    parser.end().ok().map(|()| found)
 }
 
-/// Replaces a field's value in place, or adds the field at the end. `value` is JSON text.
-fn with_field(body: &[u8], fields: &Fields, name: &str, value: &str) -> Bytes {
-    let (start, end, text) = match fields.get(name) {
-        Some(old) => {
-            let start = old.get().as_ptr().addr() - body.as_ptr().addr();
-            (start, start + old.get().len(), value.to_owned())
+struct FieldFinder<'a> {
+    body: &'a [u8],
+    names: &'a [&'a str],
+}
+
+impl<'de> Visitor<'de> for FieldFinder<'_> {
+    type Value = Found;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Found, A::Error> {
+        let mut found = Found { values: vec![None; self.names.len()], is_empty: true };
+        while let Some(position) = map.next_key_seed(PositionAmong(self.names))? {
+            found.is_empty = false;
+            let value = map.next_value::<&RawValue>()?.get();
+            if let Some(position) = position {
+                let start = value.as_ptr().addr() - self.body.as_ptr().addr();
+                found.values[position] = Some(start..start + value.len());
+            }
         }
-        None => {
-            let closing_brace = body.trim_ascii_end().len() - 1;
-            let comma = if fields.is_empty() { "" } else { "," };
-            (closing_brace, closing_brace, format!("{comma}\"{name}\":{value}"))
-        }
-    };
-    [&body[..start], text.as_bytes(), &body[end..]].concat().into()
+        Ok(found)
+    }
+}
+
+/// Reads a key as its position among some names, if it has one, without allocating a string for it.
+struct PositionAmong<'a>(&'a [&'a str]);
+
+impl<'de> DeserializeSeed<'de> for PositionAmong<'_> {
+    type Value = Option<usize>;
+
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Self::Value, D::Error> {
+        deserializer.deserialize_identifier(self)
+    }
+}
+
+impl Visitor<'_> for PositionAmong<'_> {
+    type Value = Option<usize>;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("a field's name")
+    }
+
+    fn visit_str<E>(self, key: &str) -> Result<Self::Value, E> {
+        Ok(self.0.iter().position(|&name| name == key))
+    }
 }
 
 #[cfg(test)]
@@ -75,10 +132,26 @@ mod tests {
     }
 
     #[test]
+    fn every_spelling_of_the_limit_is_changed_whatever_its_order() {
+        let body = br#"{"max_tokens":1000,"a":1,"max_completion_tokens":5}"#;
+        let expected = br#"{"max_tokens":77,"a":1,"max_completion_tokens":77}"#;
+        assert_eq!(with_output_limit(body, 77).unwrap(), &expected[..]);
+    }
+
+    #[test]
+    fn a_salt_fits_the_room_that_is_kept_for_it() {
+        let mut body = Vec::from(r#"{"a":1}"#);
+        let unsalted_bytes = body.len();
+        add_salt(&mut body, TenantId::ANONYMOUS).unwrap();
+        assert!(body.len() <= unsalted_bytes + MAX_SALT_BYTES);
+    }
+
+    #[test]
     fn no_spelling_of_a_salt_reaches_another_tenants_cache() {
         let salt = |body: &str, tenant| {
-            let edited: serde_json::Value =
-                serde_json::from_slice(&salted(body.as_bytes(), tenant).unwrap()).unwrap();
+            let mut body = Vec::from(body);
+            add_salt(&mut body, tenant).unwrap();
+            let edited: serde_json::Value = serde_json::from_slice(&body).unwrap();
             edited["cache_salt"].as_str().unwrap().to_owned()
         };
         let [one, two] = [b"one", b"two"].map(|name| TenantId::named(name));

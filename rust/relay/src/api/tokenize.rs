@@ -6,6 +6,7 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::{openai, registry};
+use crate::offload::Buffer;
 
 /// A POST that makes an engine count one prompt.
 pub(crate) struct CountQuery {
@@ -29,7 +30,7 @@ impl CountQuery {
         let start = format!("{{{}\"prompt\":", model.unwrap_or_default());
         Some(Self {
             path: openai::TOKENIZE_PATH,
-            body: [start.as_bytes(), prompt_json, b"}"].concat().into(),
+            body: Buffer([start.as_bytes(), prompt_json, b"}"].concat()).freeze(),
         })
     }
 }

@@ -9,9 +9,11 @@ use bytes::Bytes;
 use http::header::CONTENT_LENGTH;
 use http::{Request, Response, request, response};
 use hyper::body::{Body, Frame};
+use tokio::sync::oneshot;
 
 use super::attempt::{Attempt, CallContext};
 use super::forward::Forwarder;
+use super::occupancy::WatchedConnection;
 use super::prepare::{self, PreparedRequest, Work};
 use super::reply::Cut;
 use super::services::Services;
@@ -47,6 +49,8 @@ pub(crate) struct Call {
     latest_attempt: Option<Box<Attempt>>,
     /// The body of the gateway's own error, until it has been sent.
     error_body: Option<Bytes>,
+    /// The client's connection, if the relay's own server has it.
+    connection: Option<Arc<WatchedConnection>>,
 }
 
 impl Call {
@@ -57,7 +61,13 @@ impl Call {
     ) -> Response<Box<Self>> {
         let (head, body) = request.into_parts();
         let mut call = Self::new(services, &head);
-        let answer = call.prepare_and_forward(head, body).await;
+        let (displace, displaced) = oneshot::channel();
+        let answer = tokio::select! {
+            // A request that has given way must not go on, even if it has just been admitted.
+            biased;
+            Ok(error) = displaced => Err(error),
+            answer = call.prepare_and_forward(head, body, displace) => answer,
+        };
         call.request = None;
         let mut head = answer.unwrap_or_else(|error| call.refuse(error));
         call.record.status = Some(head.status.as_u16());
@@ -69,6 +79,11 @@ impl Call {
     /// False if the request was refused before the end of its body.
     pub fn has_read_body(&self) -> bool {
         self.has_read_body
+    }
+
+    /// Has `connection` count as idle once this call has ended.
+    pub fn runs_on(&mut self, connection: Arc<WatchedConnection>) {
+        self.connection = Some(connection);
     }
 
     fn new(services: Arc<Services>, head: &request::Parts) -> Box<Self> {
@@ -83,6 +98,7 @@ impl Call {
             request: None,
             latest_attempt: None,
             error_body: None,
+            connection: None,
         })
     }
 
@@ -90,8 +106,10 @@ impl Call {
         &mut self,
         head: request::Parts,
         body: impl Body<Data = Bytes>,
+        displace: oneshot::Sender<Error>,
     ) -> Result<response::Parts, Error> {
-        let request = self.prepare(head, body).await?;
+        let request = self.prepare(head, body, displace).await?;
+        let PreparedRequest { message, work, place } = &mut **self.request.insert(request);
         let forwarder = Forwarder {
             context: CallContext {
                 services: &self.services,
@@ -100,8 +118,9 @@ impl Call {
             },
             record: &mut self.record,
             latest_attempt: &mut self.latest_attempt,
+            place,
         };
-        forwarder.forward(self.request.insert(request)).await
+        forwarder.forward(work, message).await
     }
 
     /// Checks the request's head, and only then reads its body.
@@ -109,6 +128,7 @@ impl Call {
         &mut self,
         mut head: request::Parts,
         body: impl Body<Data = Bytes>,
+        displace: oneshot::Sender<Error>,
     ) -> Result<Box<PreparedRequest>, Error> {
         let (endpoint, caller) = self.check_head(&mut head)?;
         let announced_bytes =
@@ -116,20 +136,19 @@ impl Call {
         let mut message = prepare::message_from_head(head);
 
         let (services, settings) = (&self.services, &self.config.settings);
-        let (body, body_allocation) =
-            upload::read(body, announced_bytes, settings, &services.body_memory).await?;
-        message.body = body;
+        let place = services.occupancy.enter(caller.requester(), displace);
+        let body = upload::read(body, announced_bytes, settings, &place).await?;
         self.has_read_body = true;
 
         let work =
-            prepare::read_work(endpoint, &mut message, caller, settings.isolate_tenants, services.clock)
+            prepare::read_work(endpoint, &mut message, body, caller, settings.isolate_tenants, services)
                 .await?;
         if settings.access_log
             && let Work::Inference(job) = &work
         {
             self.record.model = job.request.model.as_deref().map(|model| clip(model).into());
         }
-        Ok(Box::new(PreparedRequest { message, work, _body_allocation: body_allocation }))
+        Ok(Box::new(PreparedRequest { message, work, place }))
     }
 
     fn check_head(&mut self, head: &mut request::Parts) -> Result<(Endpoint, Caller), Error> {
@@ -143,7 +162,9 @@ impl Call {
         if self.services.is_shutting_down.load(Relaxed) {
             return Err(Error::shutting_down());
         }
-        if head.extensions.get::<OverConnectionLimit>().is_some() {
+        if head.extensions.get::<OverConnectionLimit>().is_some()
+            && !self.services.occupancy.free_connection_for(caller.priority, settings.max_connections)
+        {
             return Err(Error::too_many_connections(settings.max_connections));
         }
         Ok((endpoint, caller))
@@ -198,6 +219,9 @@ impl Drop for Call {
             // The client may have left while it waited in the queue.
             self.record.end_wait(now);
             access_log::write(&self.record, now);
+        }
+        if let Some(connection) = &self.connection {
+            connection.end_request(self.record.priority);
         }
         self.services.stats.open_calls.fetch_sub(1, Relaxed);
     }

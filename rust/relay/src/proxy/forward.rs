@@ -8,10 +8,11 @@ use http::response::Parts;
 use kvgate_core::{EngineCount, Job, Placement, Refusal, ResponseId, Usage};
 
 use super::attempt::{Attempt, CallContext, Opening};
+use super::occupancy::Place;
 use super::overflow::Overflow;
-use super::prepare::{PreparedRequest, Work};
+use super::prepare::Work;
 use super::retry::AttemptLimit;
-use crate::api::{edit, headers};
+use crate::api::headers;
 use crate::dispatch::{Admitted, Submission};
 use crate::error::Error;
 use crate::telemetry::CallRecord;
@@ -30,14 +31,14 @@ pub(super) struct Forwarder<'a> {
     pub context: CallContext<'a>,
     pub record: &'a mut CallRecord,
     pub latest_attempt: &'a mut Option<Box<Attempt>>,
+    pub place: &'a mut Place,
 }
 
 impl Forwarder<'_> {
     /// Returns the head of the reply to pass on. Its body is then to be read from the latest attempt.
-    pub async fn forward(mut self, request: &mut PreparedRequest) -> Result<Parts, Error> {
-        let message = &mut request.message;
+    pub async fn forward(mut self, work: &mut Work, message: &mut Message) -> Result<Parts, Error> {
         // The rarer kinds are boxed, so that their state does not enlarge every request's future.
-        match &mut request.work {
+        match work {
             Work::Inference(job) => self.infer(job, message).await,
             Work::Lookup { model } => Box::pin(self.look_up(model.as_deref(), message)).await,
             Work::StoredResponse(id) => Box::pin(self.find_stored_response(*id, message)).await,
@@ -85,7 +86,7 @@ impl Forwarder<'_> {
                 Next::CheckOverflow => {
                     let found = Box::pin(Overflow::find(attempt, &placement, job, message, services)).await;
                     let Some(overflow) = found else { return answer };
-                    self.fit_output_limit(&overflow, fittings, job, message)?;
+                    Box::pin(self.fit_output_limit(&overflow, fittings, job, message)).await?;
                     fittings += 1;
                     self.end_latest_attempt();
                     continue;
@@ -157,8 +158,8 @@ impl Forwarder<'_> {
 
     /// Lowers the request's output limit to what fits. If it may not, returns the error that names that
     /// limit.
-    fn fit_output_limit(
-        &self,
+    async fn fit_output_limit(
+        &mut self,
         overflow: &Overflow,
         fittings_so_far: u32,
         job: &mut Job,
@@ -168,9 +169,7 @@ impl Forwarder<'_> {
         if !self.context.settings.fit_max_tokens || tokens == 0 || fittings_so_far >= MAX_FITTINGS {
             return Err(overflow.error());
         }
-        message.body = edit::with_output_limit(&message.body, tokens).ok_or_else(|| overflow.error())?;
-        overflow.fit(job);
-        Ok(())
+        overflow.fit(job, message, self.context.services).await.ok_or_else(|| overflow.error())
     }
 
     async fn look_up(&mut self, model: Option<&str>, message: &Message) -> Result<Parts, Error> {
@@ -214,6 +213,7 @@ impl Forwarder<'_> {
     /// Makes `attempt` the call's latest, and opens it.
     async fn open(&mut self, attempt: Box<Attempt>, message: &Message) -> (&mut Attempt, Opening) {
         self.end_latest_attempt();
+        self.place.mark_sent();
         let attempt = self.latest_attempt.insert(attempt);
         let opening = attempt.open(message, self.record.attempts.len() + 1, self.context).await;
         (attempt, opening)

@@ -3,6 +3,7 @@
 mod attempt;
 mod call;
 mod forward;
+mod occupancy;
 mod overflow;
 mod prepare;
 mod reply;
@@ -11,4 +12,5 @@ mod services;
 mod upload;
 
 pub(crate) use call::{Call, OverConnectionLimit};
+pub(crate) use occupancy::WatchedConnection;
 pub(crate) use services::Services;

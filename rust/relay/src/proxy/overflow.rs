@@ -5,12 +5,13 @@
 
 use std::sync::Arc;
 
-use kvgate_core::{EngineCount, Job, Placement};
+use kvgate_core::{EngineCount, Job, Placement, Request};
 
 use super::attempt::Attempt;
 use super::services::Services;
-use crate::api::openai;
+use crate::api::{edit, openai};
 use crate::error::Error;
+use crate::turns::Requester;
 use crate::upstream::Message;
 
 /// A request whose longest prompt fits the backend's context, but not together with its output limit.
@@ -64,9 +65,20 @@ impl Overflow {
         )
     }
 
-    /// Gives the job the lowered output limit, and the prompt's exact length.
-    pub fn fit(&self, job: &mut Job) {
-        Arc::make_mut(&mut job.request).max_tokens = Some(self.largest_output() as u32);
+    /// Gives the job and its message the lowered output limit, and the job its prompt's exact length. Returns
+    /// `None` if the body has no limit to lower.
+    pub async fn fit(&self, job: &mut Job, message: &mut Message, services: &Services) -> Option<()> {
+        let (tokens, body, request) = (self.largest_output(), message.body.clone(), job.request.clone());
+        let lower_limit = move || {
+            let body = edit::with_output_limit(&body, tokens)?;
+            let mut request = Request { max_tokens: Some(tokens as u32), ..Request::clone(&request) };
+            // The edit may have moved the prompts within the body.
+            request.prompts.iter_mut().for_each(|prompt| prompt.span = None);
+            Some((body, Arc::new(request)))
+        };
+        (message.body, job.request) =
+            services.workers.run(Requester::of(job), message.body.len(), lower_limit).await?;
         job.engine_count = EngineCount::Exact { prompt: self.prompt_index, tokens: self.prompt_tokens };
+        Some(())
     }
 }

@@ -4,24 +4,22 @@ use bytes::Bytes;
 use http::Method;
 use http::request::Parts;
 use http::uri::PathAndQuery;
-use kvgate_core::{Job, ReadError, Request, ResponseId, Route, read_request};
+use kvgate_core::{Job, Request, ResponseId, Route, TenantId, read_request};
 
-use super::upload::BodyAllocation;
+use super::occupancy::Place;
+use super::services::Services;
 use crate::api::routes::Endpoint;
 use crate::api::{edit, headers};
 use crate::auth::Caller;
-use crate::clock::Clock;
 use crate::error::Error;
+use crate::offload::Buffer;
 use crate::upstream::Message;
-
-/// A larger body is parsed on another thread, so that the relay's thread keeps streams flowing.
-const MAX_INLINE_PARSE_BYTES: usize = 512 * 1024;
 
 /// A request that has been checked and read, with all that an attempt needs.
 pub(super) struct PreparedRequest {
     pub message: Message,
     pub work: Work,
-    pub _body_allocation: BodyAllocation,
+    pub place: Place,
 }
 
 /// What decides where a request goes, for each kind of [`Endpoint`].
@@ -40,51 +38,55 @@ pub(super) fn message_from_head(mut head: Parts) -> Message {
     Message { method: head.method, path, headers: head.headers, body: Bytes::new() }
 }
 
-/// Parses the body as far as the endpoint needs. With `isolate_tenants`, also adds the tenant's salt to it.
+/// Parses the body as far as the endpoint needs, and makes it the message's. With `isolate_tenants`, also
+/// adds the tenant's salt to it.
 pub(super) async fn read_work(
     endpoint: Endpoint,
     message: &mut Message,
+    body: Buffer,
     caller: Caller,
     isolate_tenants: bool,
-    clock: Clock,
+    services: &Services,
 ) -> Result<Work, Error> {
-    match endpoint {
-        Endpoint::Inference(route) => {
-            let mut request = parse(route, &message.body).await?;
-            if isolate_tenants && can_hold_salt(route, &message.body) {
-                message.body = edit::salted(&message.body, caller.tenant)?;
-                // The salt is part of the prompt's hashes.
-                request = parse(route, &message.body).await?;
-            }
-            let Caller { tenant, share, priority, session } = caller;
-            let job = Job::new(request, message.body.len(), clock.now());
-            Ok(Work::Inference(Job { tenant, share, priority, session, ..job }))
+    let (route, salt_for) = match endpoint {
+        Endpoint::Inference(route) => (route, isolate_tenants.then_some(caller.tenant)),
+        // Only the model is needed, which every API names in the same way.
+        Endpoint::Lookup if message.method == Method::POST => (Route::Completions, None),
+        Endpoint::Lookup => {
+            message.body = body.freeze();
+            return Ok(Work::Lookup { model: None });
         }
-        Endpoint::Lookup if message.method == Method::POST => {
-            // Only the model is needed, which every API names in the same way.
-            Ok(Work::Lookup { model: parse(Route::Completions, &message.body).await?.model })
+        Endpoint::StoredResponse(id) => {
+            message.body = body.freeze();
+            return Ok(Work::StoredResponse(id));
         }
-        Endpoint::Lookup => Ok(Work::Lookup { model: None }),
-        Endpoint::StoredResponse(id) => Ok(Work::StoredResponse(id)),
-    }
-}
-
-/// A route that the operator lists may take a form or a file, which has no place for a salt.
-fn can_hold_salt(route: Route, body: &[u8]) -> bool {
-    route != Route::Other || read_request(route, body).is_ok()
-}
-
-async fn parse(route: Route, body: &Bytes) -> Result<Request, ReadError> {
-    let parsed = if body.len() <= MAX_INLINE_PARSE_BYTES {
-        read_request(route, body)
-    } else {
-        let body = body.clone();
-        let parsing = tokio::task::spawn_blocking(move || read_request(route, &body));
-        parsing.await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
     };
-    match parsed {
-        // A form or a file on a listed route counts as a request with no prompt.
-        Err(_) if route == Route::Other => read_request(route, b"{}"),
-        parsed => parsed,
+    let bytes = body.0.len();
+    let reading =
+        services.workers.run(caller.requester(), bytes, move || salt_and_parse(route, body, salt_for));
+    let (request, body) = reading.await?;
+    message.body = body;
+    if endpoint == Endpoint::Lookup {
+        return Ok(Work::Lookup { model: request.model });
     }
+    let Caller { tenant, share, priority, session } = caller;
+    let job = Job::new(request, message.body.len(), services.clock.now());
+    Ok(Work::Inference(Job { tenant, share, priority, session, ..job }))
+}
+
+/// The salt goes in first, because it is part of the prompt's hashes.
+fn salt_and_parse(
+    route: Route,
+    mut body: Buffer,
+    salt_for: Option<TenantId>,
+) -> Result<(Request, Bytes), Error> {
+    let lacks_salt = salt_for.is_some_and(|tenant| edit::add_salt(&mut body.0, tenant).is_none());
+    let request = match read_request(route, body.as_ref()) {
+        Ok(_) if lacks_salt => return Err(Error::cannot_salt()),
+        // A route that the operator lists may take a form or a file. That has no place for a salt, and
+        // counts as a request with no prompt.
+        Err(_) if route == Route::Other => read_request(route, b"{}")?,
+        parsed => parsed?,
+    };
+    Ok((request, body.freeze()))
 }

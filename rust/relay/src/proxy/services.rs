@@ -5,10 +5,11 @@ use std::sync::atomic::AtomicBool;
 
 use arc_swap::ArcSwap;
 
+use super::occupancy::Occupancy;
 use super::retry::RetryBudget;
-use super::upload::BodyMemory;
 use crate::clock::Clock;
 use crate::dispatch::Dispatcher;
+use crate::offload::Workers;
 use crate::settings::LiveConfig;
 use crate::telemetry::GatewayStats;
 use crate::upstream::{BackendClient, TokenCounter};
@@ -21,22 +22,25 @@ pub(crate) struct Services {
     pub stats: GatewayStats,
     /// Once it is set, new calls are refused.
     pub is_shutting_down: AtomicBool,
+    pub occupancy: Occupancy,
+    pub(super) workers: Arc<Workers>,
     pub(super) token_counter: Arc<TokenCounter>,
     pub(super) retry_budget: RetryBudget,
-    pub(super) body_memory: BodyMemory,
 }
 
 impl Services {
     pub fn new(clock: Clock, config: LiveConfig, dispatcher: Arc<Dispatcher<Arc<BackendClient>>>) -> Self {
+        let workers = Arc::new(Workers::default());
         Self {
             clock,
             config: ArcSwap::from_pointee(config),
-            token_counter: Arc::new(TokenCounter::new(dispatcher.clone())),
+            token_counter: Arc::new(TokenCounter::new(dispatcher.clone(), workers.clone())),
+            workers,
             dispatcher,
             stats: GatewayStats::default(),
             is_shutting_down: AtomicBool::new(false),
             retry_budget: RetryBudget::default(),
-            body_memory: BodyMemory::default(),
+            occupancy: Occupancy::default(),
         }
     }
 }

@@ -14,7 +14,7 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
-use tokio::sync::watch;
+use tokio::sync::{Notify, oneshot, watch};
 use tokio::time::timeout;
 
 use super::routing::Router;
@@ -31,12 +31,13 @@ const OVER_LIMIT_TIMEOUT: Duration = Duration::from_secs(2);
 const LINGER_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A connection that `is_over_limit` gets one request. When `closing` changes, it ends after its present
-/// reply.
+/// reply. When `crowded` is notified, it stops lingering.
 pub(super) async fn serve_connection(
     socket: TcpStream,
     router: Router,
     is_over_limit: bool,
     mut closing: watch::Receiver<()>,
+    crowded: Arc<Notify>,
 ) -> io::Result<()> {
     socket.set_nodelay(true)?;
     let (client_timeout, tls) = {
@@ -54,12 +55,15 @@ pub(super) async fn serve_connection(
         None => Box::new(socket),
     };
     {
+        let (give_way, gave_way) = oneshot::channel();
+        let watched = router.services.occupancy.watch_connection(give_way);
         let service = service_fn(|mut request: Request<Incoming>| {
+            watched.begin_request();
             if is_over_limit {
                 request.extensions_mut().insert(OverConnectionLimit);
             }
             reset_on_close.store(request.version() == Version::HTTP_10, Relaxed);
-            router.answer(request)
+            router.answer(request, &watched)
         });
         // When the client leaves, hyper drops the service's future or the reply's body, and so the call.
         let mut connection = pin!(
@@ -70,10 +74,17 @@ pub(super) async fn serve_connection(
                 .header_read_timeout(head_timeout)
                 .serve_connection(TokioIo::new(&mut stream), service)
         );
+        let must_close = async {
+            tokio::select! {
+                biased;
+                _ = closing.changed() => {}
+                Ok(()) = gave_way => {}
+            }
+        };
         let ended = tokio::select! {
             biased;
             ended = &mut connection => ended,
-            _ = closing.changed() => {
+            () = must_close => {
                 connection.as_mut().graceful_shutdown();
                 connection.await.map_err(io::Error::other)?;
                 reset_on_close.store(false, Relaxed);
@@ -88,6 +99,7 @@ pub(super) async fn serve_connection(
     tokio::select! {
         _ = timeout(LINGER_TIMEOUT, close_and_discard_input(&mut stream)) => {}
         _ = closing.changed() => {}
+        () = crowded.notified() => {}
     }
     Ok(())
 }

@@ -9,7 +9,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::net::TcpListener;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
+use tokio::time::{Instant, sleep};
 use tokio_util::task::TaskTracker;
 
 use super::connection::serve_connection;
@@ -20,9 +21,13 @@ use crate::gateway::Gateway;
 /// Accepting fails while the process is out of descriptors, and trying again at once would starve the
 /// streams.
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(20);
-/// This many connections beyond `--max-connections` each get one quick answer, so that health probes still
-/// work. Further ones are closed at once.
+/// This many connections beyond `--max-connections` each get one request, so that health probes still work,
+/// and so that a request can show its priority. Further ones are closed.
 const SPARE_CONNECTIONS: usize = 128;
+/// A spare connection is usually done within milliseconds. So a new one, which may be of high priority, waits
+/// this long for its place before it is closed.
+const SPARE_CONNECTION_WAIT: Duration = Duration::from_millis(250);
+const SPARE_CONNECTION_POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 /// A listening port.
 pub struct Listener {
@@ -67,21 +72,39 @@ impl Listener {
 }
 
 async fn accept(listener: TcpListener, router: Router, tasks: TaskTracker, mut closing: watch::Receiver<()>) {
+    let crowded = Arc::new(Notify::new());
+    // This task is tracked too, so the count is that of the connections with a new one.
+    let excess = || tasks.len().saturating_sub(router.services.config.load().settings.max_connections);
+    // Once one connection has waited in vain, the next ones do not wait, so that no backlog builds up.
+    let mut full_since = None;
     loop {
         let accepted = tokio::select! {
             accepted = listener.accept() => accepted,
             _ = closing.changed() => return,
         };
         let Ok((socket, _)) = accepted else {
-            tokio::time::sleep(ACCEPT_BACKOFF).await;
+            sleep(ACCEPT_BACKOFF).await;
             continue;
         };
-        // This task is tracked too, so the count is that of the connections with the new one.
-        let excess = tasks.len().saturating_sub(router.services.config.load().settings.max_connections);
+        while excess() > SPARE_CONNECTIONS {
+            crowded.notify_waiters();
+            if full_since.get_or_insert_with(Instant::now).elapsed() >= SPARE_CONNECTION_WAIT {
+                break;
+            }
+            sleep(SPARE_CONNECTION_POLL_INTERVAL).await;
+        }
+        let excess = excess();
         if excess > SPARE_CONNECTIONS {
             router.services.stats.refusals.increment(ErrorCode::TooManyConnections);
         } else {
-            tasks.spawn(serve_connection(socket, router.clone(), excess > 0, closing.clone()));
+            full_since = None;
+            tasks.spawn(serve_connection(
+                socket,
+                router.clone(),
+                excess > 0,
+                closing.clone(),
+                crowded.clone(),
+            ));
         }
     }
 }

@@ -15,7 +15,7 @@ use tokio::net::TcpStream;
 
 use crate::api::routes::Endpoint;
 use crate::error::Error;
-use crate::proxy::{Call, Services};
+use crate::proxy::{Call, Services, WatchedConnection};
 
 /// The app's own body, or the error that says why there is none.
 type ControlPlaneBody = Either<Incoming, Full<Bytes>>;
@@ -31,10 +31,12 @@ impl Router {
     pub async fn answer(
         &self,
         request: Request<Incoming>,
+        connection: &Arc<WatchedConnection>,
     ) -> Result<Response<Either<Box<Call>, ControlPlaneBody>>, Infallible> {
         let mut may_have_unread_body = !request.body().is_end_stream();
         let mut reply = if self.is_proxied(&request) {
-            let reply = Call::answer(self.services.clone(), request).await;
+            let mut reply = Call::answer(self.services.clone(), request).await;
+            reply.body_mut().runs_on(connection.clone());
             may_have_unread_body &= !reply.body().has_read_body();
             reply.map(Either::Left)
         } else {

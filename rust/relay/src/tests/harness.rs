@@ -75,8 +75,13 @@ impl Harness {
 
     /// Sends a completion with these fields, and reads the reply to its end.
     pub async fn complete_with(&self, fields: Value) -> Reply {
+        self.send(post("/v1/completions", fields)).await
+    }
+
+    /// Sends any request, and reads the reply to its end.
+    pub async fn send(&self, request: Request<Full<Bytes>>) -> Reply {
         let started = Instant::now();
-        let (head, mut call) = self.begin_with(fields).await.into_parts();
+        let (head, mut call) = Call::answer(self.gateway.services.clone(), request).await.into_parts();
         let (mut body, mut was_cut) = (String::new(), false);
         while let Some(frame) = call.frame().await {
             match frame {
@@ -119,6 +124,11 @@ pub fn completion_body(mut fields: Value) -> Bytes {
         fields.as_object_mut().unwrap().entry(name).or_insert(default);
     }
     fields.to_string().into()
+}
+
+/// A request with the body of [`completion_body`].
+pub fn post(path: &str, fields: Value) -> Request<Full<Bytes>> {
+    Request::post(path).body(Full::new(completion_body(fields))).unwrap()
 }
 
 fn settings() -> GatewayConfig {

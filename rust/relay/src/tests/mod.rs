@@ -5,5 +5,6 @@ mod deadlines;
 mod engine;
 mod harness;
 mod lifetime;
+mod priority;
 mod retries;
 mod waits;

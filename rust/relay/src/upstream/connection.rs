@@ -18,6 +18,7 @@ use tokio::task::coop::unconstrained;
 
 use super::driver_waker::DriverWaker;
 use crate::net::Stream;
+use crate::offload::Buffer;
 
 type Driver = http1::Connection<TokioIo<Box<dyn Stream>>, Full<Bytes>>;
 
@@ -110,14 +111,18 @@ impl Download {
     }
 
     /// The whole body, or `None` if it breaks off or is longer than `max_bytes`.
-    pub async fn collect(&mut self, max_bytes: usize) -> Option<Vec<u8>> {
-        let mut body = Vec::new();
+    pub async fn collect(&mut self, max_bytes: usize) -> Option<Buffer> {
+        let mut body = Buffer::default();
         while let Some(chunk) = poll_fn(|cx| self.poll_chunk(cx)).await {
             let chunk = chunk.ok()?;
-            if body.len() + chunk.len() > max_bytes {
+            let arrived_bytes = body.0.len() + chunk.len();
+            if arrived_bytes > max_bytes {
                 return None;
             }
-            body.extend_from_slice(&chunk);
+            if arrived_bytes > body.0.capacity() {
+                body.grow_to(arrived_bytes.next_power_of_two()).await;
+            }
+            body.0.extend_from_slice(&chunk);
         }
         Some(body)
     }

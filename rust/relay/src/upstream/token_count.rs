@@ -7,14 +7,16 @@ use http::header::{AUTHORIZATION, CONTENT_TYPE};
 use http::uri::PathAndQuery;
 use http::{HeaderMap, HeaderValue, Method};
 use kvgate_core::Job;
-use tokio::sync::Semaphore;
 
 use super::client::{BackendClient, Message};
 use crate::api::tokenize::{CountQuery, parse_count};
 use crate::dispatch::Dispatcher;
+use crate::offload::Workers;
+use crate::turns::{Requester, Turns};
 
-/// Over all backends together.
-const MAX_CONCURRENT_COUNTS: usize = 16;
+/// The counts that may run at once, over all backends together.
+const COUNTS_PER_TENANT: usize = 16;
+const COUNTS_PER_PRIORITY: usize = 24;
 /// For a count and the wait for its turn. An engine takes about this long to count a million tokens.
 const COUNT_TIMEOUT: Duration = Duration::from_secs(5);
 /// The answer lists every token id.
@@ -24,12 +26,13 @@ const MAX_CALIBRATION_BODY_BYTES: usize = 256 * 1024;
 
 pub(crate) struct TokenCounter {
     dispatcher: Arc<Dispatcher<Arc<BackendClient>>>,
-    turns: Semaphore,
+    workers: Arc<Workers>,
+    turns: Turns,
 }
 
 impl TokenCounter {
-    pub fn new(dispatcher: Arc<Dispatcher<Arc<BackendClient>>>) -> Self {
-        Self { dispatcher, turns: Semaphore::new(MAX_CONCURRENT_COUNTS) }
+    pub fn new(dispatcher: Arc<Dispatcher<Arc<BackendClient>>>, workers: Arc<Workers>) -> Self {
+        Self { dispatcher, workers, turns: Turns::new(COUNTS_PER_TENANT, COUNTS_PER_PRIORITY) }
     }
 
     /// The tokens in one prompt of `job`, which was read from `message`. `None` if the backend cannot
@@ -44,8 +47,8 @@ impl TokenCounter {
         if !backend.config.tokenizes {
             return None;
         }
-        let query = as_message(CountQuery::new(&job.request, &message.body, prompt_index)?, &message.headers);
-        let tokens = tokio::time::timeout(COUNT_TIMEOUT, self.ask(backend, &query)).await.ok()??;
+        let asking = self.ask(backend, message, job, prompt_index);
+        let tokens = tokio::time::timeout(COUNT_TIMEOUT, asking).await.ok()??;
         self.dispatcher.calibrate(Some(job.tenant), &job.request, prompt_index, tokens);
         Some(tokens)
     }
@@ -64,12 +67,25 @@ impl TokenCounter {
         }
     }
 
-    async fn ask(&self, backend: &BackendClient, query: &Message) -> Option<u32> {
-        let _turn = self.turns.acquire().await.ok()?;
-        let (head, mut download) = backend.send(query, COUNT_TIMEOUT).await.ok()?.into_parts();
-        let body = download.collect(MAX_ANSWER_BYTES).await?;
+    async fn ask(
+        &self,
+        backend: &BackendClient,
+        message: &Message,
+        job: &Job,
+        prompt_index: usize,
+    ) -> Option<u32> {
+        let requester = Requester::of(job);
+        // The query may be a copy of the prompt, so the turns also bound how many of those there are.
+        let _turn = self.turns.take(requester).await;
+        let (request, body) = (job.request.clone(), message.body.clone());
+        let make_query = move || CountQuery::new(&request, &body, prompt_index);
+        let query = self.workers.run(requester, message.body.len(), make_query).await?;
+        let query = as_message(query, &message.headers);
+        let (head, mut download) = backend.send(&query, COUNT_TIMEOUT).await.ok()?.into_parts();
+        let answer = download.collect(MAX_ANSWER_BYTES).await?;
         backend.recycle(download);
-        parse_count(&body).filter(|_| head.status.is_success())
+        let count = self.workers.run(requester, answer.0.len(), move || parse_count(answer.as_ref())).await;
+        count.filter(|_| head.status.is_success())
     }
 }
 
