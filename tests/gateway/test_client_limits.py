@@ -75,7 +75,8 @@ async def test_a_burst_of_high_priority_takes_the_connections_of_waiting_low_pri
     high = await asyncio.gather(*(dial_at(client, "high") for _ in range(burst)))
     for reader, _ in low:
         reply = await reader.read()
-        assert reply.startswith(b"HTTP/1.1 503") and b"gave way" in reply
+        assert reply.startswith(b"HTTP/1.1 503")
+        assert b"gave way" in reply
     hold.released.set()
     for reader, _ in [running, *high]:
         assert b" 200 " in await reader.readline()

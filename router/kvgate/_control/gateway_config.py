@@ -5,7 +5,7 @@ import resource
 from kvgate._config.settings import DEFAULT_TENANT, Settings, Tenant
 from kvgate._core_types.config import GatewayConfig, SchedulerConfig, TenantConfig
 
-#: File descriptors left over for probes, scrapes, token counts and refusing connections.
+#: File descriptors left over for probes, scrapes, token counts, lookups and refusing connections.
 _SPARE_DESCRIPTORS = 512
 
 

@@ -174,6 +174,14 @@ impl Error {
         Self::new(ErrorCode::QueueFull, message).retry_soon()
     }
 
+    pub fn no_turn_to_search(waited_seconds: f64) -> Self {
+        let message = format!(
+            "Too many requests name a previous_response_id that has to be searched for. This one had no turn \
+             in {waited_seconds:.1} s (--queue-timeout)."
+        );
+        Self::new(ErrorCode::QueueTimeout, message).retry_soon()
+    }
+
     pub fn cannot_salt() -> Self {
         let message =
             "The request body must be strict JSON, with no NaN or Infinity, to get its tenant's cache salt.";

@@ -59,7 +59,8 @@ pub(crate) enum PreviousResponse {
     None,
     /// The gateway knows which backend stores it. No other could serve the request.
     Located,
-    /// The gateway does not know it, perhaps because it is older than the gateway. Any backend may have it.
+    /// The gateway does not know it, perhaps because it is older than the gateway. It has been searched
+    /// for, and the request goes only to backends that have it or gave no clear answer.
     Unlocated,
 }
 

@@ -4,6 +4,8 @@ use http::Method;
 use kvgate_core::{ResponseId, Route};
 use serde::Serialize;
 
+use super::responses;
+
 /// What a request asks of a backend, which decides how the gateway places it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Endpoint {
@@ -86,9 +88,7 @@ fn response_id_in(path: &str, template: &str) -> Option<ResponseId> {
     let rest = path.strip_prefix(before)?;
     let id =
         if after.is_empty() { rest.strip_suffix('/').unwrap_or(rest) } else { rest.strip_suffix(after)? };
-    // With any other character, such as `.`, `%` or `/`, an id could lead to another of the engine's routes.
-    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"_-".contains(&byte);
-    (!id.is_empty() && id.bytes().all(is_plain)).then(|| ResponseId::named(id))
+    responses::is_plain_id(id).then(|| ResponseId::named(id))
 }
 
 #[cfg(test)]

@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::response::Parts;
-use kvgate_core::{Placement, Request, Reservation, ResponseId, Time, Usage};
+use kvgate_core::{Job, Placement, Reservation, ResponseId, Time, Usage};
 
+use super::background::Detached;
 use super::reply::{BATCH_BYTES, Cut, ReplyReader};
 use super::services::Services;
 use crate::api::profile::Profile;
@@ -17,7 +18,10 @@ use crate::dispatch::Admitted;
 use crate::error::Error;
 use crate::settings::GatewayConfig;
 use crate::telemetry::AttemptRecord;
-use crate::upstream::{BackendClient, Expiry, Message, SendError, SilenceDeadline, first_byte_limit_seconds};
+use crate::turns::Requester;
+use crate::upstream::{
+    BackendClient, Expiry, Message, ResponseQuery, SendError, SilenceDeadline, first_byte_limit_seconds,
+};
 use crate::verdict::{self, AttemptLabel, Next, Outcome, PreviousResponse, Purpose, Settlement};
 
 /// Sends the request, reads the reply under a deadline, and tells the scheduler and the counters how it goes.
@@ -40,9 +44,19 @@ pub(super) struct Attempt {
     first_token_at: Option<Time>,
     /// The id under which the engine stores the reply.
     stored_as: Option<ResponseId>,
+    /// Set if the request has `background: true`.
+    background: Option<Box<Background>>,
     /// The latest outcome that has a label. A cut replaces the error status that came before it.
     result: Option<(Outcome, AttemptLabel)>,
     is_closed: bool,
+}
+
+/// What it takes to follow a response that goes on after its attempt.
+struct Background {
+    /// `None` until the reply has begun and named its id.
+    query: Option<ResponseQuery>,
+    requester: Requester,
+    time_limit: Duration,
 }
 
 /// How an attempt began.
@@ -56,17 +70,25 @@ impl Attempt {
     /// An attempt at a request that the scheduler has admitted.
     pub fn admitted(
         admitted: Admitted<Arc<BackendClient>>,
-        request: &Request,
+        job: &Job,
         previous_response: PreviousResponse,
         call: CallContext,
     ) -> Box<Self> {
         let Admitted { backend, mut reservation } = admitted;
         reservation.mark_sent();
+        let request = &job.request;
         let profile = registry::profile_of(request.route);
         let must_have_route = profile.is_on_every_engine && !backend.config.spec.models.is_empty();
         let placement = reservation.placement;
         let limit = first_byte_limit_seconds(call.settings.first_byte_timeout, &placement, request.stream);
+        let background = request.background.then(|| {
+            // It gets as long as a reply that is not streamed.
+            let seconds = first_byte_limit_seconds(call.settings.first_byte_timeout, &placement, false);
+            let time_limit = Duration::from_secs_f64(seconds);
+            Box::new(Background { query: None, requester: Requester::of(job), time_limit })
+        });
         Box::new(Self {
+            background,
             profile,
             placement: Some(placement),
             reservation: Some(reservation),
@@ -99,6 +121,7 @@ impl Attempt {
             call_arrived: call.arrived,
             first_token_at: None,
             stored_as: None,
+            background: None,
             result: None,
             is_closed: false,
         }
@@ -141,7 +164,7 @@ impl Attempt {
             Some(Err(cut)) if self.reply.watcher().events() == 0 => {
                 self.fail_to_open(NoReply::Cut(cut.to_string()), number, services)
             }
-            _ => self.begin_reply(head, services),
+            _ => self.begin_reply(head, message, services),
         }
     }
 
@@ -209,7 +232,7 @@ impl Attempt {
         Opening { answer: Err(error), next }
     }
 
-    fn begin_reply(&mut self, mut head: Parts, services: &Services) -> Opening {
+    fn begin_reply(&mut self, mut head: Parts, message: &Message, services: &Services) -> Opening {
         let http_status = head.status.as_u16();
         let is_stream = self.reply.watcher().is_stream();
         let in_stream = is_stream.then(|| openai::opening_error_status(self.reply.buffered())).flatten();
@@ -218,8 +241,11 @@ impl Attempt {
         if self.reservation.is_some() {
             // Reported now, since a client may name the response while it still streams.
             let id = (self.profile.find_stored_id)(self.reply.buffered());
-            self.stored_as = id.map(|id| ResponseId::named(&id));
+            self.stored_as = id.as_deref().map(ResponseId::named);
             self.report_stored();
+            if let Some(background) = &mut self.background {
+                background.query = id.map(|id| ResponseQuery::new(id, message));
+            }
         }
         self.account_for_read(services);
         headers::prepare_reply(&mut head.headers, &self.backend.name_header);
@@ -299,6 +325,9 @@ impl Attempt {
         if let Some(label) = verdict.label {
             self.result = Some((outcome, label));
         }
+        if self.goes_on_in_background(outcome) {
+            self.detach(outcome, services);
+        }
         match verdict.settlement {
             Settlement::Running => {}
             Settlement::Finished => self.finish_reservation(services.clock.now()),
@@ -314,6 +343,40 @@ impl Attempt {
             }
         }
         verdict.next
+    }
+
+    /// Whether the engine may go on generating the response, though the attempt has ended with `outcome`.
+    fn goes_on_in_background(&self, outcome: Outcome) -> bool {
+        let watcher = self.reply.watcher();
+        let is_cut = matches!(outcome, Outcome::ClientLeft | Outcome::TimedOut | Outcome::Broken);
+        // An engine that ignores the field answers with the output, as it does without it.
+        let is_receipt = outcome == Outcome::Completed
+            && !watcher.is_stream()
+            && self.usage().output_tokens.unwrap_or(0) == 0;
+        self.background.is_some() && !watcher.saw_last_event() && (is_cut || is_receipt)
+    }
+
+    /// Hands the reservation over to be kept until the response has ended, if the response's id is known.
+    fn detach(&mut self, outcome: Outcome, services: &Services) {
+        if let Some(Background { query: Some(query), requester, time_limit }) =
+            self.background.take().map(|boxed| *boxed)
+            && let Some(id) = self.stored_as
+            && let Some(reservation) = self.reservation.take()
+        {
+            if outcome == Outcome::Broken {
+                services.dispatcher.record_failure(self.backend.id);
+            }
+            let (backend, was_streamed) = (self.backend.clone(), self.reply.watcher().is_stream());
+            services.background.follow(Detached {
+                backend,
+                id,
+                query,
+                requester,
+                reservation,
+                was_streamed,
+                time_limit,
+            });
+        }
     }
 
     fn settle(&mut self, end_reservation: impl FnOnce(Reservation)) {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use http::HeaderMap;
 use http::response::Parts;
@@ -16,7 +17,8 @@ use crate::api::headers;
 use crate::dispatch::{Admitted, Submission};
 use crate::error::Error;
 use crate::telemetry::CallRecord;
-use crate::upstream::{BackendClient, Message};
+use crate::turns::Requester;
+use crate::upstream::{BackendClient, Message, ResponseQuery, Search};
 use crate::verdict::{Next, PreviousResponse, Purpose, RetryCause};
 
 /// How often `--fit-max-tokens` may lower one request's output limit. Older SGLang needs one token more than
@@ -48,6 +50,11 @@ impl Forwarder<'_> {
     async fn infer(&mut self, job: &mut Job, message: &mut Message) -> Result<Parts, Error> {
         let services = self.context.services;
         let previous_response = self.locate_previous_response(job);
+        if previous_response == PreviousResponse::Unlocated
+            && let Some(not_found) = Box::pin(self.search_for_previous_response(job, message)).await?
+        {
+            return Ok(not_found);
+        }
         let mut attempt_limit = AttemptLimit::default();
         let mut fittings = 0;
         // What the client gets if no other backend is left to try.
@@ -65,7 +72,7 @@ impl Forwarder<'_> {
                 services.token_counter.calibrate_in_background(&admitted.backend, message, job);
             }
             let (backend, placement) = (admitted.backend.id, admitted.reservation.placement);
-            let attempt = Attempt::admitted(admitted, &job.request, previous_response, self.context);
+            let attempt = Attempt::admitted(admitted, job, previous_response, self.context);
             let (attempt, Opening { mut answer, next }) = self.open(attempt, message).await;
             if let (Ok(head), Some(tokens)) = (&mut answer, job.request.max_tokens)
                 && fittings > 0
@@ -111,6 +118,38 @@ impl Forwarder<'_> {
         match self.context.services.dispatcher.backend_storing(ResponseId::named(id)) {
             Some(_) => PreviousResponse::Located,
             None => PreviousResponse::Unlocated,
+        }
+    }
+
+    /// Keeps the job from the backends that do not have the response that it continues. If none has it,
+    /// returns the head of one engine's own refusal, for which the job needs no admission.
+    async fn search_for_previous_response(
+        &mut self,
+        job: &mut Job,
+        message: &Message,
+    ) -> Result<Option<Parts>, Error> {
+        let (services, request) = (self.context.services, job.request.clone());
+        let (Some(id), model) = (&request.previous_response, request.model.as_deref()) else {
+            return Ok(None);
+        };
+        let max_wait_seconds = self.context.settings.scheduler.queue_timeout;
+        let waiting = services.searches.take(Requester::of(job));
+        let turn = tokio::time::timeout(Duration::from_secs_f64(max_wait_seconds), waiting).await;
+        let turn = turn.map_err(|_| Error::no_turn_to_search(max_wait_seconds))?;
+
+        let healthy = services.dispatcher.healthy_backends(model);
+        let backends = healthy.map_err(|refusal| Error::refused(refusal, model))?;
+        let search = ResponseQuery::new(id.clone(), message).search(model, &backends).await;
+        drop(turn);
+        match search {
+            Search::RuledOut(backends) => {
+                job.failed_backends.extend(backends.iter().map(|backend| backend.id));
+                Ok(None)
+            }
+            Search::Nowhere => {
+                let any = backends[message.body.len() % backends.len()].clone();
+                self.ask_in_turn(vec![any], Purpose::StoredResponse, message).await.map(Some)
+            }
         }
     }
 
@@ -189,7 +228,17 @@ impl Forwarder<'_> {
             // It may have been stored before this gateway started, so every backend is asked.
             None => dispatcher.healthy_backends(None).map_err(|refusal| Error::refused(refusal, None))?,
         };
-        self.ask_in_turn(backends, Purpose::StoredResponse, message).await
+        let head = self.ask_in_turn(backends, Purpose::StoredResponse, message).await?;
+        let services = self.context.services;
+        if let Some(attempt) = self.latest_attempt
+            && services.background.is_following(attempt.backend().id, id)
+            && head.status.is_success()
+            && !headers::is_event_stream(&head.headers)
+        {
+            let backend = attempt.backend().id;
+            services.background.note_reply(backend, id, attempt.peek(services).await);
+        }
+        Ok(head)
     }
 
     /// Sends a request that does no inference to each backend in turn, until one has the answer.

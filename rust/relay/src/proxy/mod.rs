@@ -1,6 +1,7 @@
 //! One call, from its arrival to its last byte. Start reading at [`Call`].
 
 mod attempt;
+mod background;
 mod call;
 mod forward;
 mod occupancy;

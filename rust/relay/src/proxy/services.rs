@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicBool;
 
 use arc_swap::ArcSwap;
 
+use super::background::BackgroundResponses;
 use super::occupancy::Occupancy;
 use super::retry::RetryBudget;
 use crate::clock::Clock;
@@ -12,7 +13,12 @@ use crate::dispatch::Dispatcher;
 use crate::offload::Workers;
 use crate::settings::LiveConfig;
 use crate::telemetry::GatewayStats;
+use crate::turns::Turns;
 use crate::upstream::{BackendClient, TokenCounter};
+
+/// The searches for a stored response that may run at once.
+const SEARCHES_PER_TENANT: usize = 4;
+const SEARCHES_PER_PRIORITY: usize = 6;
 
 /// It has no behaviour of its own: each part keeps its own rules.
 pub(crate) struct Services {
@@ -25,6 +31,8 @@ pub(crate) struct Services {
     pub occupancy: Occupancy,
     pub(super) workers: Arc<Workers>,
     pub(super) token_counter: Arc<TokenCounter>,
+    pub(super) searches: Turns,
+    pub(super) background: Arc<BackgroundResponses>,
     pub(super) retry_budget: RetryBudget,
 }
 
@@ -35,6 +43,8 @@ impl Services {
             clock,
             config: ArcSwap::from_pointee(config),
             token_counter: Arc::new(TokenCounter::new(dispatcher.clone(), workers.clone())),
+            searches: Turns::new(SEARCHES_PER_TENANT, SEARCHES_PER_PRIORITY),
+            background: Arc::new(BackgroundResponses::new(workers.clone(), clock)),
             workers,
             dispatcher,
             stats: GatewayStats::default(),

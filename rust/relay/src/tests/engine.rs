@@ -22,6 +22,8 @@ pub enum Script {
     NeverAccept,
     /// After the last step it stays silent, until the gateway hangs up.
     Reply(Vec<Step>),
+    /// Chooses a `Reply` from the text of the request.
+    ByRequest(Box<dyn FnOnce(&str) -> Script + Send>),
 }
 
 #[derive(Clone)]
@@ -33,8 +35,25 @@ pub enum Step {
 
 impl Script {
     pub fn status(status: u16) -> Self {
-        let head = format!("HTTP/1.1 {status} X\r\nconnection: close\r\ncontent-length: 2\r\n\r\n");
-        Self::Reply(vec![Step::Write(head + "{}")])
+        Self::json(status, "{}")
+    }
+
+    pub fn json(status: u16, body: &str) -> Self {
+        let length = body.len();
+        let head = format!("HTTP/1.1 {status} X\r\nconnection: close\r\ncontent-length: {length}\r\n\r\n");
+        Self::Reply(vec![Step::Write(head + body)])
+    }
+
+    pub fn after_seconds(self, seconds: u64) -> Self {
+        Self::Reply([Step::WaitSeconds(seconds)].into_iter().chain(self.into_steps("")).collect())
+    }
+
+    fn into_steps(self, request: &str) -> Vec<Step> {
+        match self {
+            Self::Reply(steps) => steps,
+            Self::ByRequest(choose) => choose(request).into_steps(request),
+            Self::RefuseConnection | Self::NeverAccept => panic!("this script has no reply"),
+        }
     }
 
     /// The head of a stream, and then these steps.
@@ -109,15 +128,15 @@ impl Connector for Engines {
         dialled.push(name.to_owned());
         let open_connections = self.open_connections.clone();
         Box::pin(async move {
-            let steps = match script {
+            let script = match script {
                 Script::RefuseConnection => return Err(ErrorKind::ConnectionRefused.into()),
                 Script::NeverAccept => std::future::pending().await,
-                Script::Reply(steps) => steps,
+                reply => reply,
             };
             let (gateway_end, engine_end) = tokio::io::duplex(PIPE_BYTES);
             open_connections.fetch_add(1, Relaxed);
             tokio::spawn(async move {
-                _ = play(steps, engine_end).await;
+                _ = play(script, engine_end).await;
                 open_connections.fetch_sub(1, Relaxed);
             });
             Ok(Box::new(gateway_end) as Box<dyn Stream>)
@@ -125,10 +144,11 @@ impl Connector for Engines {
     }
 }
 
-async fn play(steps: Vec<Step>, mut connection: DuplexStream) -> io::Result<()> {
-    // A test's request fits the pipe, so the rest of it can stay unread.
-    connection.read_u8().await?;
-    for step in steps {
+async fn play(script: Script, mut connection: DuplexStream) -> io::Result<()> {
+    // A test's request fits the pipe, so it comes in one read.
+    let mut request = Vec::with_capacity(PIPE_BYTES);
+    connection.read_buf(&mut request).await?;
+    for step in script.into_steps(&String::from_utf8_lossy(&request)) {
         match step {
             Step::Write(text) => connection.write_all(text.as_bytes()).await?,
             Step::WaitSeconds(seconds) => tokio::time::sleep(Duration::from_secs(seconds)).await,

@@ -7,4 +7,5 @@ mod harness;
 mod lifetime;
 mod priority;
 mod retries;
+mod stored_responses;
 mod waits;

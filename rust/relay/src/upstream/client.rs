@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::{AUTHORIZATION, HOST};
+use http::header::{AUTHORIZATION, CONTENT_TYPE, HOST};
 use http::uri::PathAndQuery;
 use http::{HeaderMap, HeaderValue, Method, Request, Response, Uri};
 use http_body_util::Full;
@@ -52,6 +52,20 @@ pub(crate) struct Message {
     pub path: PathAndQuery,
     pub headers: HeaderMap,
     pub body: Bytes,
+}
+
+impl Message {
+    pub fn json_post(path: PathAndQuery, mut headers: HeaderMap, body: Bytes) -> Self {
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        Self { method: Method::POST, path, headers, body }
+    }
+
+    /// The headers for a question of the gateway's own about this client's request. Only the client's key
+    /// goes along, which the engine needs if the gateway has none for it.
+    pub fn key_headers(&self) -> HeaderMap {
+        let copy = |name| self.headers.get(&name).cloned().map(|key| (name, key));
+        [AUTHORIZATION, API_KEY].into_iter().filter_map(copy).collect()
+    }
 }
 
 /// Why a request got no reply's head. The text goes into the client's error.

@@ -1,4 +1,4 @@
-//! The gateway as a client of its backends: connections, deadlines and token counts.
+//! The gateway as a client of its backends: connections, deadlines, token counts and lookups.
 
 mod client;
 mod connection;
@@ -6,6 +6,7 @@ mod connection_pool;
 mod deadline;
 mod driver_waker;
 mod registry;
+mod stored_response;
 mod token_count;
 
 pub use client::{BackendClient, BackendConfig};
@@ -13,4 +14,5 @@ pub(crate) use client::{Message, SendError};
 pub(crate) use connection::Download;
 pub(crate) use deadline::{Expiry, SilenceDeadline, first_byte_limit_seconds};
 pub(crate) use registry::Registry;
+pub(crate) use stored_response::{LOOKUP_TIMEOUT, Lookup, ResponseQuery, Search};
 pub(crate) use token_count::TokenCounter;

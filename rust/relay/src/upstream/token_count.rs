@@ -3,9 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::header::{AUTHORIZATION, CONTENT_TYPE};
 use http::uri::PathAndQuery;
-use http::{HeaderMap, HeaderValue, Method};
 use kvgate_core::Job;
 
 use super::client::{BackendClient, Message};
@@ -80,21 +78,12 @@ impl TokenCounter {
         let (request, body) = (job.request.clone(), message.body.clone());
         let make_query = move || CountQuery::new(&request, &body, prompt_index);
         let query = self.workers.run(requester, message.body.len(), make_query).await?;
-        let query = as_message(query, &message.headers);
+        let query =
+            Message::json_post(PathAndQuery::from_static(query.path), message.key_headers(), query.body);
         let (head, mut download) = backend.send(&query, COUNT_TIMEOUT).await.ok()?.into_parts();
         let answer = download.collect(MAX_ANSWER_BYTES).await?;
         backend.recycle(download);
         let count = self.workers.run(requester, answer.0.len(), move || parse_count(answer.as_ref())).await;
         count.filter(|_| head.status.is_success())
     }
-}
-
-/// Of the client's headers only its key goes along, which the engine needs if the gateway has none for it.
-fn as_message(query: CountQuery, client_headers: &HeaderMap) -> Message {
-    let mut headers = HeaderMap::new();
-    headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-    if let Some(key) = client_headers.get(AUTHORIZATION) {
-        headers.insert(AUTHORIZATION, key.clone());
-    }
-    Message { method: Method::POST, path: PathAndQuery::from_static(query.path), headers, body: query.body }
 }
