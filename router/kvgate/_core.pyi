@@ -51,6 +51,9 @@ class Gateway:
     def open_requests(self) -> int:
         """The requests that are being read, queued or answered."""
 
+    def clients_bytes(self) -> int:
+        """Roughly the memory that clients' requests and connections take now."""
+
     def set_backends(self, backends: list[BackendConfig]) -> None:
         """Replaces all the backends, or none if it raises. One whose name stays keeps its ledger."""
 

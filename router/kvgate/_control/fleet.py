@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 from kvgate._config.reload import check_reload
 from kvgate._config.settings import Backend, Settings
+from kvgate._control.free_memory import return_free_memory
 from kvgate._control.gateway_config import gateway_config
 from kvgate._control.membership import ADMIN, SETTINGS, Listing, Membership
 from kvgate._control.replica import Replica
@@ -54,6 +55,7 @@ class Fleet:
 
     async def start(self) -> None:
         """Returns when the first replicas and the store have each answered, failed or taken too long."""
+        self._background_tasks.append(asyncio.create_task(return_free_memory(self.gateway.clients_bytes)))
         for source in self.settings.discover:
             following = follow(source, functools.partial(self._on_discovery, source))
             self._background_tasks.append(asyncio.create_task(following))

@@ -49,6 +49,10 @@ impl Gateway {
         self.inner.open_calls()
     }
 
+    fn clients_bytes(&self) -> usize {
+        self.inner.clients_bytes()
+    }
+
     fn silent_seconds(&self, name: &str) -> Option<f64> {
         self.inner.dispatcher().seconds_since_progress(BackendId::named(name))
     }

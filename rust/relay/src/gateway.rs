@@ -99,6 +99,11 @@ impl Gateway {
         self.services.stats.open_calls.load(Relaxed)
     }
 
+    /// Roughly the memory that clients' requests and connections take now.
+    pub fn clients_bytes(&self) -> usize {
+        self.services.occupancy.estimated_bytes(self.open_calls())
+    }
+
     pub fn snapshot(&self) -> GatewaySnapshot {
         let (scheduler, clients) = self.dispatcher().snapshot();
         let backends: Vec<_> = clients.iter().map(|client| (&*client.name, &*client.stats)).collect();

@@ -19,6 +19,9 @@ const MEMORY_PER_RESERVE: usize = 32;
 /// A light user's bodies together take at most one part in this many of the memory.
 const MEMORY_PER_LIGHT_USER: usize = 64;
 
+/// Roughly what a connection's buffers and its task take.
+const BYTES_PER_CONNECTION: usize = 32 * 1024;
+
 /// Sorts last what gives way first: the lowest priority, and within that the newest.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Standing {
@@ -75,6 +78,12 @@ impl Occupancy {
         let Some(last) = state.waiting.keys().next_back().copied().filter(is_lower) else { return false };
         state.displace(last, Error::displaced_from_connection(max_connections));
         true
+    }
+
+    /// Roughly the memory of all bodies, of the idle connections, and of those of `open_calls` calls.
+    pub fn estimated_bytes(&self, open_calls: usize) -> usize {
+        let state = self.0.lock();
+        state.body_bytes + BYTES_PER_CONNECTION * (open_calls + state.idle_connections.len())
     }
 
     /// Follows a client's connection. `close` gets a message if it has to give way while it is idle.
