@@ -65,6 +65,9 @@ pub(super) struct LedgerView {
     pub sequences: u32,
     /// The requests that are only waiting their turn for prefill.
     pub awaiting_prefill: u32,
+    pub max_sequences: Option<u32>,
+    /// The different LoRA adapters that the gateway's flights use.
+    pub adapters: usize,
 }
 
 /// What has been concluded from one engine's reports.
@@ -88,6 +91,9 @@ pub(crate) struct EngineFeedback {
     is_contested: bool,
     /// Set while this gateway's requests queue in the engine: the sequences to keep it at.
     sequence_cap: Option<u32>,
+
+    /// The requests that wait in the engine although it has memory and slots, and so for an adapter slot.
+    awaiting_adapter: u32,
 
     /// The engine's limit on running sequences, if it has given that away.
     inferred_max_running: Option<u32>,
@@ -122,6 +128,12 @@ impl EngineFeedback {
     /// shorten.
     pub fn is_queueing_at(&self, now: Time, sequences: u32) -> bool {
         self.is_fresh(now) && self.sequence_cap.is_some_and(|cap| sequences >= cap)
+    }
+
+    /// The requests that are waiting in the engine for a LoRA adapter slot. They take no memory and no
+    /// sequence slot there, and hold up no request whose adapter is loaded.
+    pub fn awaiting_adapter(&self, now: Time) -> u32 {
+        if self.is_fresh(now) { self.awaiting_adapter } else { 0 }
     }
 
     /// Whether `load` shows that the engine has generated something since the last report.
@@ -168,7 +180,12 @@ impl EngineFeedback {
         let blocked = load.waiting.unwrap_or(0).saturating_sub(ledger.awaiting_prefill);
         let blocked_in_both_reports = blocked.min(std::mem::replace(&mut self.blocked_requests, blocked));
         self.judge_engine_queue(load, blocked_in_both_reports, ledger);
-        self.infer_max_running(before, load, blocked_in_both_reports);
+        let has_slots = load.running.zip(ledger.max_sequences).is_none_or(|(running, max)| running < max);
+        let lacks_adapter_slots = ledger.adapters > 1 && has_slots && has_free_memory(load);
+        self.awaiting_adapter = if lacks_adapter_slots { load.waiting.unwrap_or(0) } else { 0 };
+        if !lacks_adapter_slots {
+            self.infer_max_running(before, load, blocked_in_both_reports);
+        }
     }
 
     fn is_fresh(&self, now: Time) -> bool {
@@ -220,8 +237,7 @@ impl EngineFeedback {
         let stays_at_highest =
             running > 0 && running >= self.highest_running && before.running == Some(running);
         self.highest_running = self.highest_running.max(running);
-        let has_free_memory = load.kv_usage.is_some_and(|usage| usage < KV_USAGE_WITH_ROOM);
-        if stays_at_highest && has_free_memory && blocked_in_both_reports > 0 {
+        if stays_at_highest && has_free_memory(load) && blocked_in_both_reports > 0 {
             self.inferred_max_running = Some(running);
         }
         self.inferred_max_running.take_if(|limit| running > *limit);
@@ -231,6 +247,10 @@ impl EngineFeedback {
 /// How many requests may wait inside an engine that has `running`, without that counting as a queue.
 fn tolerated_waiting(running: u32) -> u32 {
     2 + running / 8
+}
+
+fn has_free_memory(load: EngineLoad) -> bool {
+    load.kv_usage.is_some_and(|usage| usage < KV_USAGE_WITH_ROOM)
 }
 
 fn has_risen<T: PartialOrd>(before: Option<T>, now: Option<T>) -> bool {

@@ -153,8 +153,10 @@ impl Backend {
         self.spec().max_sequences.or(self.feedback.inferred_max_sequences())
     }
 
-    pub fn has_slots_for(&self, sequences: u32) -> bool {
-        self.max_sequences().is_none_or(|max| self.sequences().saturating_add(sequences) <= max)
+    /// Whether there are slots for `sequences` more, if `not_running` of those in the ledger take none.
+    pub fn has_slots_beside(&self, sequences: u32, not_running: u32) -> bool {
+        self.max_sequences()
+            .is_none_or(|max| (self.sequences() - not_running).saturating_add(sequences) <= max)
     }
 
     /// Whether one of this gateway's flights here uses `adapter`, so that the engine has it loaded.
@@ -431,6 +433,8 @@ impl Backend {
             used: self.ledger.used() as f64,
             used_is_upper_bound: self.spec().cost_is_upper_bound,
             sequences: self.sequences(),
+            max_sequences: self.spec().max_sequences,
+            adapters: self.running_adapters(),
             awaiting_prefill: awaiting_prefill.count() as u32,
         };
         self.feedback.observe(now, load, &view);

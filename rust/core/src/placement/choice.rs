@@ -6,7 +6,7 @@ use super::score::{SIGNIFICANT_RATIO, score};
 use crate::config::{Mechanism, Policy};
 use crate::fleet::Fleet;
 use crate::ids::{BackendId, BackendIndex};
-use crate::job::{PlacementReason, WaitCause};
+use crate::job::{PlacementReason, WaitCause, WaitTimes};
 use crate::queue::Waiter;
 
 /// In weighing a wait against a move, a prefill is taken to stall at most this many sequences.
@@ -24,11 +24,12 @@ pub(crate) enum Choice {
     },
 }
 
-/// `offers` has one for each eligible backend.
+/// `offers` has one for each eligible backend. `waited` is the job's wait so far.
 pub(crate) fn choose(
     conditions: &Conditions,
     fleet: &Fleet,
     waiter: &Waiter,
+    waited: &WaitTimes,
     offers: &mut [Offer],
 ) -> Choice {
     score(conditions, fleet, waiter, offers);
@@ -44,8 +45,15 @@ pub(crate) fn choose(
         let allowed = offers.iter().filter(|offer| offer.health_allows).min_by(by_cost);
         return Choice::Admit(allowed.copied().unwrap_or(cheapest));
     }
+    // Time in a queue for all backends is lost wherever the job goes, so only what it has spent beside a free
+    // backend counts. Under a TTFT target, all of its time is running out.
+    let lost_seconds = if waiter.target.is_some() {
+        conditions.now - waiter.job.arrived
+    } else {
+        waited[WaitCause::WarmReplica]
+    };
     for offer in &mut *offers {
-        offer.is_acceptable = !is_worth_waiting(conditions, fleet, waiter, &cheapest, offer);
+        offer.is_acceptable = !is_worth_waiting(conditions, fleet, lost_seconds, &cheapest, offer);
     }
     let acceptable = offers.iter().filter(|offer| offer.is_acceptable);
     match acceptable.clone().filter(|offer| offer.is_admissible()).min_by(by_cost) {
@@ -68,7 +76,7 @@ pub(crate) fn choose(
 fn is_worth_waiting(
     conditions: &Conditions,
     fleet: &Fleet,
-    waiter: &Waiter,
+    lost_seconds: f64,
     warm: &Offer,
     other: &Offer,
 ) -> bool {
@@ -78,7 +86,7 @@ fn is_worth_waiting(
     let extra_prefill_tokens = other.uncached_tokens.saturating_sub(warm.uncached_tokens) as f64;
     conditions.config.policy == Policy::Prefix
         && other.cost > SIGNIFICANT_RATIO * warm.cost
-        && conditions.now - waiter.job.arrived < extra_prefill_tokens * stall_per_token
+        && lost_seconds < extra_prefill_tokens * stall_per_token
         && conditions.config.uses(Mechanism::WaitForWarm)
 }
 

@@ -50,19 +50,37 @@ impl Conditions<'_> {
             Some(WaitCause::Health)
         } else if !self.config.admission.holds_requests() || backend.sequences() == 0 {
             None
-        } else if !backend.has_slots_for(1) {
+        } else if !backend.has_slots_beside(1, self.passed_in_engine(backend, waiter)) {
             Some(WaitCause::Sequences)
         } else {
             self.obstacle_in_engine(backend, waiter)
         }
     }
 
+    /// How many requests that are waiting in the engine for an adapter slot the job would go past.
+    ///
+    /// The ledger counts those as running, and would hold the job beside an engine that has room. Engines are
+    /// also fastest when they can take all requests for a loaded adapter together.
+    pub(super) fn passed_in_engine(&self, backend: &Backend, waiter: &Waiter) -> u32 {
+        let needs_no_slot = waiter.adapter.is_none_or(|adapter| backend.is_running(adapter));
+        if needs_no_slot
+            && self.config.admission == Admission::Predictive
+            && self.config.uses(Mechanism::AdapterAffinity)
+        {
+            backend.feedback().awaiting_adapter(self.now).min(backend.sequences())
+        } else {
+            0
+        }
+    }
+
     /// Why the engine would keep the job in a queue of its own, rather than start on it soon.
     pub(super) fn obstacle_in_engine(&self, backend: &Backend, waiter: &Waiter) -> Option<WaitCause> {
-        if self.has_prefill_backlog(backend) || is_being_timed(backend, waiter) {
+        if self.passed_in_engine(backend, waiter) > 0 {
+            None
+        } else if self.has_prefill_backlog(backend) || is_being_timed(backend, waiter) {
             Some(WaitCause::Prefill)
         } else {
-            self.engine_is_queueing(backend, waiter).then_some(WaitCause::EngineQueue)
+            self.engine_is_queueing(backend).then_some(WaitCause::EngineQueue)
         }
     }
 
@@ -76,13 +94,9 @@ impl Conditions<'_> {
         self.config.uses(Mechanism::BacklogGate) && backlog_seconds > allowed_seconds
     }
 
-    fn engine_is_queueing(&self, backend: &Backend, waiter: &Waiter) -> bool {
-        // An engine that queues requests for want of an adapter slot can still run those of a loaded adapter.
-        let has_its_adapter = self.config.uses(Mechanism::AdapterAffinity)
-            && waiter.adapter.is_some_and(|adapter| backend.is_running(adapter));
+    fn engine_is_queueing(&self, backend: &Backend) -> bool {
         self.config.uses(Mechanism::EngineFeedback)
             && backend.feedback().is_queueing_at(self.now, backend.sequences())
-            && !has_its_adapter
     }
 
     /// Why a job with a TTFT target should not go to the backend now: it would miss that target there, or

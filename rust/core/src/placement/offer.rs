@@ -50,13 +50,14 @@ impl Offer {
         let reserve = backend.output_reserve(forecast, request);
         let further_prompts = first_part_of_batch(conditions.config, backend, waiter, &reserve);
         let demand = backend.ledger().demand(request, &waiter.price, &reserve, further_prompts);
-        let mut shortfall = memory_shortfall(conditions, backend, &demand);
+        let passed = conditions.passed_in_engine(backend, waiter);
+        let mut shortfall = memory_shortfall(conditions, backend, &demand, passed);
         let mut lease_deficit = lease_deficit(backend, &demand);
         let memory_cause = if shortfall > 0 { WaitCause::Memory } else { WaitCause::Lease };
         if conditions.leases_are_fixed {
             shortfall = shortfall.max(std::mem::take(&mut lease_deficit));
         }
-        let has_slots = backend.has_slots_for(demand.sequences);
+        let has_slots = backend.has_slots_beside(demand.sequences, passed);
         let health_allows = backend.health().allows_another(backend.sequences(), conditions.now);
         let target_obstacle = conditions.obstacle_to_targets(backend, waiter, demand.uncached_tokens);
         let obstacle = if set_aside.is_some() {
@@ -100,9 +101,15 @@ impl Offer {
     }
 }
 
-fn memory_shortfall(conditions: &Conditions, backend: &Backend, demand: &Demand) -> u64 {
+/// `not_running` of the ledger's sequences take no memory in the engine. They count as being of the mean
+/// size.
+fn memory_shortfall(conditions: &Conditions, backend: &Backend, demand: &Demand, not_running: u32) -> u64 {
+    let unused = match not_running {
+        0 => 0,
+        _ => backend.ledger().total_charge() * u64::from(not_running) / u64::from(backend.sequences()),
+    };
     let usable = usable_budget(conditions.config, backend, conditions.now);
-    usable.map_or(0, |usable| backend.ledger().shortfall(usable, demand))
+    usable.map_or(0, |usable| backend.ledger().shortfall(usable + unused, demand))
 }
 
 fn lease_deficit(backend: &Backend, demand: &Demand) -> u64 {

@@ -165,7 +165,8 @@ impl QueueWalker {
                 self.set_aside.obstacle(position, visit.priority()),
             )
         }));
-        choose(&conditions, &state.fleet, waiter, &mut self.offers)
+        let waited = state.queue.wait_times(now, visit.ticket()).unwrap_or_default();
+        choose(&conditions, &state.fleet, waiter, &waited, &mut self.offers)
     }
 
     /// Lets the first job of a lane claim a backend, once it has long lacked memory. The backend then admits

@@ -120,7 +120,7 @@ fn urgency_by_backend(queue: &Queue, fleet: &Fleet, now: Time) -> BTreeMap<Backe
 /// for a job with a TTFT target.
 fn is_shut_out(waiter: &Waiter, backend: &Backend, now: Time) -> bool {
     let lacks_room = waiter.claim == Some(backend.id())
-        || !backend.has_slots_for(1)
+        || !backend.has_slots_beside(1, 0)
         || backend.feedback().is_queueing_at(now, backend.sequences());
     lacks_room && backend.health().is_healthy() && now - waiter.job.arrived >= CLAIM_AFTER_SECONDS
 }
