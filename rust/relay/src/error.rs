@@ -233,10 +233,11 @@ impl Error {
                 );
                 Self::new(ErrorCode::ContextLengthExceeded, message)
             }
-            Refusal::QueueFull { waiting, bytes, retry_after } => {
+            Refusal::QueueFull { waiting, bytes, cause, retry_after } => {
+                let awaited = what_was_awaited(cause);
                 let message = format!(
                     "The backends are full, and so is the queue: {waiting} requests of {bytes} bytes in all \
-                     are waiting (--queue-size, --queue-bytes). Retry in {retry_after} s."
+                     are waiting for {awaited} (--queue-size, --queue-bytes). Retry in {retry_after} s."
                 );
                 Self::new(ErrorCode::QueueFull, message).retry_after(retry_after)
             }

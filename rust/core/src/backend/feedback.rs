@@ -31,6 +31,8 @@ const MAX_DISCOUNT_FRACTION: f64 = 0.9;
 const MIN_USED_FRACTION_TO_DISCOUNT: f64 = 0.25;
 /// Requests that wait in an engine whose KV usage is below this are not waiting for memory.
 const KV_USAGE_WITH_ROOM: f64 = 0.8;
+/// From here on, an engine is taken to have no room for another request.
+const FULL_KV_USAGE: f64 = 0.95;
 
 /// A mean over fewer tokens or steps than this says too little of an engine's speed.
 const MIN_UNITS_FOR_A_SPEED: f64 = 100.0;
@@ -181,7 +183,8 @@ impl EngineFeedback {
         let blocked_in_both_reports = blocked.min(std::mem::replace(&mut self.blocked_requests, blocked));
         self.judge_engine_queue(load, blocked_in_both_reports, ledger);
         let has_slots = load.running.zip(ledger.max_sequences).is_none_or(|(running, max)| running < max);
-        let lacks_adapter_slots = ledger.adapters > 1 && has_slots && has_free_memory(load);
+        let has_memory = load.kv_usage.is_some_and(|usage| usage < FULL_KV_USAGE);
+        let lacks_adapter_slots = ledger.adapters > 1 && has_slots && has_memory;
         self.awaiting_adapter = if lacks_adapter_slots { load.waiting.unwrap_or(0) } else { 0 };
         if !lacks_adapter_slots {
             self.infer_max_running(before, load, blocked_in_both_reports);
@@ -237,7 +240,11 @@ impl EngineFeedback {
         let stays_at_highest =
             running > 0 && running >= self.highest_running && before.running == Some(running);
         self.highest_running = self.highest_running.max(running);
-        if stays_at_highest && has_free_memory(load) && blocked_in_both_reports > 0 {
+        let has_free_memory = load.kv_usage.is_some_and(|usage| usage < KV_USAGE_WITH_ROOM);
+        // An engine that only prefills, as for embeddings, is limited by the tokens in a step instead.
+        let only_prefills =
+            load.generated_tokens.is_some() && load.generated_tokens == before.generated_tokens;
+        if stays_at_highest && has_free_memory && !only_prefills && blocked_in_both_reports > 0 {
             self.inferred_max_running = Some(running);
         }
         self.inferred_max_running.take_if(|limit| running > *limit);
@@ -247,10 +254,6 @@ impl EngineFeedback {
 /// How many requests may wait inside an engine that has `running`, without that counting as a queue.
 fn tolerated_waiting(running: u32) -> u32 {
     2 + running / 8
-}
-
-fn has_free_memory(load: EngineLoad) -> bool {
-    load.kv_usage.is_some_and(|usage| usage < KV_USAGE_WITH_ROOM)
 }
 
 fn has_risen<T: PartialOrd>(before: Option<T>, now: Option<T>) -> bool {

@@ -1,5 +1,7 @@
 //! Why the scheduler turns a job away.
 
+use super::wait::WaitCause;
+
 /// The reasons for which a job gets no backend. Each `retry_after` is the seconds that the present queue
 /// will take to drain.
 #[derive(Clone, Debug, PartialEq)]
@@ -11,8 +13,9 @@ pub enum Refusal {
     /// A prompt's exact count is over the limit of every backend. `by_kv_cache` says that the limit is set by
     /// the KV cache, not by the model's context.
     TooLong { tokens: u64, limit: u64, by_kv_cache: bool },
-    /// The queue was over one of its limits. `waiting` and `bytes` are what remains in it.
-    QueueFull { waiting: usize, bytes: usize, retry_after: u32 },
+    /// The queue was over one of its limits. `waiting` and `bytes` are what remains in it, and `cause` is
+    /// what the job was held for.
+    QueueFull { waiting: usize, bytes: usize, cause: WaitCause, retry_after: u32 },
     /// The job has waited `waited` seconds, which is the queue's time limit.
     QueueTimeout { waited: f64, retry_after: u32 },
     /// The job can no longer get its first token within its TTFT target of `target` seconds.

@@ -11,6 +11,9 @@ const STRICT_UNLIMITED_RESERVE_TOKENS: u64 = 1024;
 /// In any mode, such a reserve is at most the longest possible sequence divided by this, for the sake of tiny
 /// KV caches.
 const UNLIMITED_OUTPUT_SEQUENCE_DIVISOR: u64 = 4;
+/// How far the ledger is taken to lag a reply that is not streamed, on a backend whose speed is not known
+/// yet. Its output is then presumed at the speed of a fast GPU, which is seldom too slow.
+const UNTIMED_LAG_TOKENS: u32 = 32;
 const LAST_HORIZON_TOKENS: u32 = HORIZON_TOKENS[HORIZON_TOKENS.len() - 1];
 
 /// The further output of each sequence of a request, on one backend.
@@ -55,8 +58,10 @@ impl<'a> OutputForecast<'a> {
     ) -> Self {
         let survival = (config.admission != Admission::Strict).then(|| {
             match lengths.filter(|_| config.uses(Mechanism::LearnedLengths)) {
-                Some(lengths) => lengths.survival(output_so_far, request.min_tokens),
-                None => OutputLengths::default().survival(output_so_far, request.min_tokens),
+                Some(lengths) => lengths.survival(output_so_far, request.min_tokens, request.max_tokens),
+                None => {
+                    OutputLengths::default().survival(output_so_far, request.min_tokens, request.max_tokens)
+                }
             }
         });
         Self { request, output_so_far, survival }
@@ -93,7 +98,7 @@ impl<'a> OutputForecast<'a> {
         }
         OutputReserve {
             max_tokens: max_tokens.min(LAST_HORIZON_TOKENS),
-            unseen_tokens: uncertain_tokens.unwrap_or(max_tokens),
+            unseen_tokens: uncertain_tokens.unwrap_or(UNTIMED_LAG_TOKENS + inference_error),
             survival: Some(survival),
         }
     }

@@ -8,13 +8,17 @@ use std::sync::LazyLock;
 
 /// The distances ahead, in output tokens, at which a request's future is forecast.
 pub(crate) const HORIZON_TOKENS: [u32; 10] = [8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096];
-/// Up to this far ahead, an output is expected to go on unless there is evidence that such outputs end.
-/// Further ahead it takes evidence that they go on. A new gateway would otherwise reserve all of a large
-/// `max_tokens`.
+/// Up to this far ahead, an output with a tight limit is expected to go on unless there is evidence that such
+/// outputs end. Further ahead it takes evidence that they go on. A new gateway would otherwise reserve all of
+/// a large `max_tokens`.
 const NEAR_TOKENS: u32 = 1024;
 /// The fraction of the imagined outputs that end in each range further ahead than that: half for each
 /// doubling.
 const FAR_PRIOR_ENDING_FRACTION: f32 = 0.3;
+/// A limit beyond the near part, or none, says nothing of an output's length. This fraction of the imagined
+/// outputs of such a request ends in each near range, from the minimum length on.
+const LOOSE_LIMIT_PRIOR_ENDING_FRACTION: f32 = 0.1;
+const MIN_PRIOR_ENDING_TOKENS: f32 = 128.0;
 
 /// For each horizon, the chance that a request is still running on its way there: at [`checked_at`].
 pub(crate) type Survival = [f32; HORIZON_TOKENS.len()];
@@ -32,7 +36,7 @@ const RANGES: usize = 36;
 /// The length in tokens at which each range ends: 4 for the first, and then 1.41 times the one before.
 static RANGE_ENDS: LazyLock<[f32; RANGES]> =
     LazyLock::new(|| std::array::from_fn(|range| (4.0 * 2f32.powf(range as f32 / 2.0)).round()));
-/// Imagined outputs that got through every range. With no evidence, no output is expected to end early.
+/// Each range starts with this many imagined outputs, which stand in for evidence until there is some.
 const PRIOR_OUTPUTS: f32 = 3.0;
 /// A range remembers about this many of the latest outputs, so that the estimate follows a change.
 const REMEMBERED_OUTPUTS: f32 = 200.0;
@@ -87,11 +91,13 @@ impl OutputLengths {
         self.observed[0] >= MIN_OUTPUTS_FOR_EVIDENCE
     }
 
-    /// The chances that an output of `so_far` tokens goes on. It cannot end before `min_tokens`.
-    pub fn survival(&self, so_far: u32, min_tokens: u32) -> Survival {
+    /// The chances that an output of `so_far` tokens goes on. `min_tokens` and `max_tokens` are the
+    /// request's own limits.
+    pub fn survival(&self, so_far: u32, min_tokens: u32, max_tokens: Option<u32>) -> Survival {
         let mut length = so_far.max(min_tokens) as f32;
         let mut range = range_of(so_far.max(min_tokens));
         let mut chance = 1.0;
+        let is_limit_loose = max_tokens.is_none_or(|limit| limit > NEAR_TOKENS);
         let near_end = so_far as f32 + NEAR_TOKENS as f32;
         let trust = ((CHECK_TOLERANCE * self.recent_ends + 1.0) / (self.recent_expected_ends + 1.0)).min(1.0);
         std::array::from_fn(|horizon| {
@@ -99,7 +105,14 @@ impl OutputLengths {
             while length < goal && range < RANGES {
                 let is_far = length >= near_end;
                 let next = RANGE_ENDS[range].min(if is_far { goal } else { goal.min(near_end) }).max(length);
-                let prior_ended = if is_far { FAR_PRIOR_ENDING_FRACTION * PRIOR_OUTPUTS } else { 0.0 };
+                let prior_ending_fraction = if is_far {
+                    FAR_PRIOR_ENDING_FRACTION
+                } else if is_limit_loose && length >= MIN_PRIOR_ENDING_TOKENS {
+                    LOOSE_LIMIT_PRIOR_ENDING_FRACTION
+                } else {
+                    0.0
+                };
+                let prior_ended = prior_ending_fraction * PRIOR_OUTPUTS;
                 let ending =
                     (trust * self.ended[range] + prior_ended) / (self.observed[range] + PRIOR_OUTPUTS);
                 chance *= survival_within(range, ending, next) / survival_within(range, ending, length);
@@ -126,12 +139,12 @@ mod tests {
     fn goes_on(outputs: impl IntoIterator<Item = (u32, bool)>, so_far: u32, at_least: u32) -> f32 {
         let mut lengths = OutputLengths::default();
         outputs.into_iter().for_each(|(tokens, stopped)| lengths.observe(0, tokens, stopped));
-        lengths.survival(so_far, at_least)[5]
+        lengths.survival(so_far, at_least, Some(1024))[5]
     }
 
     #[test]
     fn without_evidence_nothing_is_expected_to_end() {
-        assert_eq!(OutputLengths::default().survival(10, 0)[..8], [1.0; 8]);
+        assert_eq!(OutputLengths::default().survival(10, 0, Some(1024))[..8], [1.0; 8]);
     }
 
     #[test]

@@ -283,6 +283,12 @@ impl Queue {
         }
     }
 
+    /// What a job is held for at this moment.
+    pub fn cause(&self, ticket: TicketId) -> WaitCause {
+        let Entry { waiter, clock, .. } = &self.entries[&ticket];
+        clock.own_cause().unwrap_or(self.pools[&waiter.lane.pool].clock.cause())
+    }
+
     pub fn wait_times(&self, now: Time, ticket: TicketId) -> Option<WaitTimes> {
         let Entry { waiter, clock, .. } = self.entries.get(&ticket)?;
         Some(clock.read(now, &self.pools[&waiter.lane.pool].clock))

@@ -42,6 +42,8 @@ pub(crate) struct Waiter {
     /// The stored response that it continues.
     pub continues: Option<StoredResponse>,
     pub adapter: Option<AdapterId>,
+    /// When it was first found to lack memory with no job before it in its lane.
+    pub first_in_lane_since: Option<Time>,
     /// The backend that is being emptied for it.
     pub claim: Option<BackendId>,
 }

@@ -10,12 +10,13 @@ use crate::ids::{BackendIndex, TicketId};
 use crate::job::{Price, Refusal, Reservation, WaitCause, WaitTimes};
 use crate::memory::OutputForecast;
 use crate::placement::{Choice, Conditions, Offer, choose, find_eligible};
-use crate::queue::{QueuePass, Visit, Waiter};
+use crate::queue::{QueuePass, Visit};
 use crate::time::Time;
 
-/// A job may claim a backend once it has waited this long; or, if it has a TTFT target, this fraction of
-/// that. A claim leaves memory idle, so it should be rare.
-pub(super) const CLAIM_AFTER_SECONDS: f64 = 2.0;
+/// A job may claim a backend once it has been first in its lane for as long as this many of that backend's
+/// decode steps, which is about 2 s on most GPUs. Under a TTFT target, it may once it has waited this
+/// fraction of that. A claim leaves memory idle, so it should be rare.
+const CLAIM_AFTER_STEPS: f64 = 200.0;
 const CLAIM_AFTER_TARGET_FRACTION: f64 = 0.3;
 
 /// The end of a job's wait. There is one for each ticket, unless the ticket is dropped first.
@@ -179,8 +180,19 @@ impl QueueWalker {
         closest_to_fitting: BackendIndex,
     ) -> Option<BackendIndex> {
         let waiter = state.queue.waiter_mut(visit.ticket());
-        if !(visit.is_first_in_lane() && has_waited_long(waiter, now) && state.config.uses(Mechanism::Claims))
-        {
+        if !visit.is_first_in_lane() || !state.config.uses(Mechanism::Claims) {
+            return None;
+        }
+        // In a standing queue every job is old by the time it is first, so its age says nothing of
+        // starvation.
+        let first_since = *waiter.first_in_lane_since.get_or_insert(now);
+        let may_claim_at = match waiter.target {
+            Some(target) => waiter.job.arrived + CLAIM_AFTER_TARGET_FRACTION * target.seconds,
+            None => {
+                first_since + CLAIM_AFTER_STEPS * state.fleet[closest_to_fitting].speed().step_seconds(0.0)
+            }
+        };
+        if now < may_claim_at {
             return None;
         }
         // It stays with the backend that it claimed before, which has been emptying for it since.
@@ -192,12 +204,6 @@ impl QueueWalker {
         waiter.claim = Some(state.fleet[position].id());
         Some(position)
     }
-}
-
-fn has_waited_long(waiter: &Waiter, now: Time) -> bool {
-    let seconds =
-        waiter.target.map_or(CLAIM_AFTER_SECONDS, |target| CLAIM_AFTER_TARGET_FRACTION * target.seconds);
-    now - waiter.job.arrived >= seconds
 }
 
 fn conditions(state: &State, now: Time) -> Conditions<'_> {

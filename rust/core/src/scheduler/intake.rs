@@ -55,6 +55,7 @@ pub(super) fn submit(state: &mut State, now: Time, job: &Job) -> Result<Submitte
         target: None,
         continues,
         adapter: pool.adapter,
+        first_in_lane_since: None,
         claim: None,
     };
     // A retry has been admitted once already, and is better late than lost.

@@ -50,6 +50,7 @@ pub(super) fn refuse_next(state: &mut State, now: Time) -> Option<(TicketId, Ref
         None if queue.len() > config.queue_size => queue.first_to_refuse_for_count()?,
         None => return None,
     };
+    let cause = queue.cause(ticket);
     let (waiter, wait_times) = queue.remove(now, ticket)?;
     if let Some(model) = fleet.pool(waiter.lane.pool).and_then(|pool| models.get_mut(pool.model)) {
         model.record_refusal(now);
@@ -57,7 +58,7 @@ pub(super) fn refuse_next(state: &mut State, now: Time) -> Option<(TicketId, Ref
     let (waited, retry_after) = (now - waiter.job.arrived, queue.retry_after(now));
     let refusal = match waiter.target {
         _ if expired.is_none() => {
-            Refusal::QueueFull { waiting: queue.len(), bytes: queue.body_bytes(), retry_after }
+            Refusal::QueueFull { waiting: queue.len(), bytes: queue.body_bytes(), cause, retry_after }
         }
         Some(target) if waited < config.queue_timeout => {
             Refusal::WouldBeLate { target: target.seconds, retry_after }

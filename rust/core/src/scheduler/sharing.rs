@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use super::dispatch::CLAIM_AFTER_SECONDS;
 use super::state::State;
 use crate::backend::Backend;
 use crate::fleet::Fleet;
@@ -16,6 +15,9 @@ use crate::time::Time;
 const URGENT_INTERVAL_SECONDS: f64 = 0.005;
 const BUSY_INTERVAL_SECONDS: f64 = 0.02;
 const IDLE_INTERVAL_SECONDS: f64 = 0.1;
+
+/// How long a job is shut out of a backend before it has the siblings make way.
+const RECALL_AFTER_SECONDS: f64 = 2.0;
 
 /// Where budgets are shared, a backend that has just been added has an empty lease until the store grants
 /// one.
@@ -122,5 +124,5 @@ fn is_shut_out(waiter: &Waiter, backend: &Backend, now: Time) -> bool {
     let lacks_room = waiter.claim == Some(backend.id())
         || !backend.has_slots_beside(1, 0)
         || backend.feedback().is_queueing_at(now, backend.sequences());
-    lacks_room && backend.health().is_healthy() && now - waiter.job.arrived >= CLAIM_AFTER_SECONDS
+    lacks_room && backend.health().is_healthy() && now - waiter.job.arrived >= RECALL_AFTER_SECONDS
 }
