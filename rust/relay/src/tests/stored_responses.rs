@@ -139,6 +139,7 @@ async fn a_background_response_is_charged_until_it_ends_and_is_polled_ever_more_
 async fn a_cancel_that_passes_through_ends_a_background_responses_charge_at_once() {
     let (harness, _) = start_background(false, |_| response("in_progress")).await;
     sleep_seconds(100).await;
+    assert_eq!(in_flight(&harness), 1);
     let cancel = Request::post("/v1/responses/resp_1/cancel").header("authorization", KEY);
     let reply = harness.send(cancel.body(Full::default()).unwrap()).await;
     assert!(reply.body.contains("cancelled"));
