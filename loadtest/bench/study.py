@@ -15,10 +15,20 @@ from kvgate._core_types.config import SchedulerConfig
 from kvgate._core_types.simulation import ReplayConfig, Report, SimConfig
 from matplotlib.figure import Figure
 
-from loadtest.bench.workloads import TTFT_TARGET_SECONDS, Workload, add_trace_flag, measured, workloads
+from loadtest.bench.workloads import (
+    TOKEN_GAP_TARGET_SECONDS,
+    TTFT_TARGET_SECONDS,
+    Workload,
+    add_trace_flag,
+    measured,
+    workloads,
+)
 from loadtest.harness.tables import Row, table
 
-WITH_TTFT_TARGET: SchedulerConfig = {"ttft_targets": {"default": TTFT_TARGET_SECONDS}}
+WITH_TTFT_TARGET: SchedulerConfig = {
+    "ttft_targets": {"default": TTFT_TARGET_SECONDS},
+    "token_gap_target": TOKEN_GAP_TARGET_SECONDS,
+}
 ROUND_ROBIN: SchedulerConfig = {"policy": "round_robin", "admission": "off"}
 
 CURVES: dict[str, SchedulerConfig] = {

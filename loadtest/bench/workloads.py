@@ -13,7 +13,14 @@ from kvgate._core_types.simulation import HttpEndpoint, ReplayConfig
 Figure = TypeVar("Figure")
 
 TTFT_TARGET_SECONDS = 1
-TTFT_TARGET_FLAGS = ("--ttft-target", str(TTFT_TARGET_SECONDS))
+#: A reply is judged by its token gap too, so a run with a TTFT target also has this target.
+TOKEN_GAP_TARGET_SECONDS = 0.06
+TTFT_TARGET_FLAGS = (
+    "--ttft-target",
+    str(TTFT_TARGET_SECONDS),
+    "--token-gap-target",
+    str(TOKEN_GAP_TARGET_SECONDS),
+)
 #: How long a replay waits after its last request. A reply that takes longer is late, unless its output is one
 #: of the longest in thousands.
 _STRAGGLER_TIMEOUT_SECONDS = 30
