@@ -243,3 +243,29 @@ proptest! {
         prop_assert_eq!(engine.stats().used_tokens, 0);
     }
 }
+
+#[test]
+fn each_engine_times_prefill_in_its_own_way_and_a_pause_counts() {
+    // One step of 10 ms, 200 tokens at 1 ms and a pause of 90 ms. vLLM counts it once for each request.
+    for (kind, prefill_seconds) in [(Vllm, 0.6), (Sglang, 0.3)] {
+        let config = SimConfig {
+            engine: kind,
+            step_ms: 10.0,
+            prefill_us: 1e3,
+            context_us: 0.0,
+            ..SimConfig::default()
+        };
+        let mut engine = Engine::new(config).unwrap();
+        for id in [1, 2] {
+            engine.submit(&submission(id, &prompt(id as u32, 100), 4)).unwrap();
+        }
+        engine.pause(Duration::from_millis(90));
+        assert_eq!(step(&mut engine).0, Duration::from_millis(300));
+        assert_eq!(engine.stats().timings.prefill_tokens, 0, "the step has not ended yet");
+        drain(&mut engine);
+        let timings = engine.stats().timings;
+        assert_eq!((timings.prefill_tokens, timings.token_gaps), (200, 6));
+        assert!((timings.prefill_seconds - prefill_seconds).abs() < 1e-9, "{timings:?}");
+        assert!((timings.token_gap_seconds - 0.06).abs() < 1e-9, "{timings:?}");
+    }
+}

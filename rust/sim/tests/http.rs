@@ -252,3 +252,16 @@ fn discovery_routes_tell_the_engines_apart() {
     assert_eq!(ok(get(&sglang, "/server_info"))["max_req_input_len"], 4090);
     assert_eq!(ok(get(&sglang, "/v1/loads"))["loads"][0]["max_total_num_tokens"], 4096);
 }
+
+#[test]
+fn each_engine_publishes_its_speed_counters() {
+    let body = json!({"prompt": "one two three", "max_tokens": 5}).to_string();
+    let (vllm, sglang) = (start(instant(Vllm)), start(instant(Sglang)));
+    let prompt_tokens = [&vllm, &sglang].map(|server| {
+        ok(receive(send(server, "POST /v1/completions", "", &body)))["usage"]["prompt_tokens"].clone()
+    });
+    await_metric(&vllm, "vllm:inter_token_latency_seconds_count", " 4.0");
+    await_metric(&vllm, "vllm:request_prefill_kv_computed_tokens_sum", &format!(" {}.0", prompt_tokens[0]));
+    await_metric(&sglang, "sglang:inter_token_latency_seconds_count", " 4.0");
+    assert_eq!(ok(get(&sglang, "/v1/loads"))["loads"][0]["total_prefill_uncached_tokens"], prompt_tokens[1]);
+}

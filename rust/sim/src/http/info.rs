@@ -104,6 +104,8 @@ pub(super) fn loads(replica: &Replica) -> Value {
             "max_total_num_tokens": replica.config.kv_capacity_tokens(),
             "max_running_requests": replica.config.max_running,
             "token_usage": stats.kv_usage,
+            "total_prefill_busy_us": (stats.timings.prefill_seconds * 1e6).round() as u64,
+            "total_prefill_uncached_tokens": stats.timings.prefill_tokens,
         })
     };
     let loads: Vec<_> = replica.stats().into_iter().enumerate().map(load).collect();

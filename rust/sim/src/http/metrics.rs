@@ -5,7 +5,8 @@ use super::replica::Replica;
 use crate::config::{EngineKind, SimConfig};
 use crate::engine::Stats;
 
-/// A metric with one sample for each rank. As in Prometheus, a counter's name ends in `_total`.
+/// A metric with one sample for each rank. As in Prometheus, a counter's name ends in `_total`. Of a
+/// histogram, only the `_sum` and `_count` that a gateway reads are given.
 type Metric = (&'static str, fn(&SimConfig, &Stats) -> f64);
 
 const VLLM: &[Metric] = &[
@@ -17,6 +18,10 @@ const VLLM: &[Metric] = &[
     ("vllm:num_preemptions_total", |_, stats| stats.preemptions as f64),
     ("vllm:prompt_tokens_total", |_, stats| stats.prompt_tokens as f64),
     ("vllm:generation_tokens_total", |_, stats| stats.generated_tokens as f64),
+    ("vllm:request_prefill_time_seconds_sum", |_, stats| stats.timings.prefill_seconds),
+    ("vllm:request_prefill_kv_computed_tokens_sum", |_, stats| stats.timings.prefill_tokens as f64),
+    ("vllm:inter_token_latency_seconds_sum", |_, stats| stats.timings.token_gap_seconds),
+    ("vllm:inter_token_latency_seconds_count", |_, stats| stats.timings.token_gaps as f64),
 ];
 
 const SGLANG: &[Metric] = &[
@@ -35,6 +40,8 @@ const SGLANG: &[Metric] = &[
     ("sglang:prompt_tokens_total", |_, stats| stats.prompt_tokens as f64),
     ("sglang:cached_tokens_total", |_, stats| stats.cached_tokens as f64),
     ("sglang:generation_tokens_total", |_, stats| stats.generated_tokens as f64),
+    ("sglang:inter_token_latency_seconds_sum", |_, stats| stats.timings.token_gap_seconds),
+    ("sglang:inter_token_latency_seconds_count", |_, stats| stats.timings.token_gaps as f64),
     (RETRACTIONS, |_, stats| stats.preemptions as f64),
 ];
 
@@ -67,7 +74,11 @@ pub(super) fn render(replica: &Replica) -> String {
 }
 
 fn family(text: &mut String, name: &str, samples: impl IntoIterator<Item = (String, f64)>) {
-    let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+    let kind = match name.rsplit('_').next() {
+        Some("total") => "counter",
+        Some("sum" | "count") => "untyped",
+        _ => "gauge",
+    };
     *text += &format!("# TYPE {name} {kind}\n");
     text.extend(samples.into_iter().map(|(labels, value)| format!("{name}{labels} {value:?}\n")));
 }
