@@ -3,9 +3,10 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use kvgate_core::{Admission, Config};
 use kvgate_replay::{
     Arrival, BackendFacts, ReplayConfig, ReplayError, Report, ReportedUsage, RequestId, RoundRobin, Router,
-    RouterAction, Scrape, StreamChunk, Workload, fleet, run_virtual,
+    RouterAction, Scrape, StreamChunk, VirtualGateway, Workload, fleet, run_virtual,
 };
 use serde_json::{Value, json};
 
@@ -230,6 +231,24 @@ fn a_broken_router_ends_the_run_with_the_reason() {
     check(|_| None, "held 2 requests for an hour");
     check(|_| Some(RouterAction::Dispatch { id: 0, backend: 0 }), "request 0, which it does not hold");
     check(|id| Some(RouterAction::Dispatch { id, backend: 4 }), "replica 4, which does not exist");
+}
+
+#[test]
+fn a_client_that_leaves_frees_its_place_in_the_gateway_and_in_the_engine() {
+    // Each reply would take hours, and only one runs at a time. A client leaves after a second, and the next
+    // comes about a hundred seconds later.
+    let settings = json!({
+        "workload": "reasoning", "rate": 0.01, "duration": 2000, "patience": 1,
+        "fleet": [{"step_ms": 500, "max_running": 1, "engine": "sglang", "max_model_len": 65536, "kv_tokens": 70000}],
+    });
+    let (report, spy) = spy_on(settings.clone(), Spy::default());
+    assert_eq!(report.failures["client left"], report.overall.sent);
+    assert_eq!(spy.firsts, spy.prompts.len());
+
+    // A job that had to queue behind a reservation which was never dropped would be refused.
+    let scheduler = Config { admission: Admission::Predictive, queue_timeout: 0.5, ..Config::default() };
+    let report = run_virtual(&config(settings), &mut VirtualGateway::new(scheduler, None), || false).unwrap();
+    assert_eq!(report.failures["client left"], report.overall.sent);
 }
 
 #[test]

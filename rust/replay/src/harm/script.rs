@@ -17,6 +17,8 @@ use crate::workload::{Client, Generator, Intent, Patience, Request, Sizes};
 const TENANTS: [&str; 8] = ["a", "b", "c", "d", "e", "f", "g", "h"];
 /// Spread timeouts run from the scenario's own up to this many times it.
 const PATIENCE_SPREAD: f64 = 2.0;
+/// A timeout on the whole reply is at least this many times the hardware's scale for a first token.
+const MIN_REPLY_TIMEOUT_FACTOR: f64 = 2.0;
 /// A phase lasts at least this many times its clients' shortest timeout.
 const MIN_TIMEOUTS_PER_PHASE: f64 = 4.0;
 /// Before a cold start, the fleet has been under load for this fraction of the first phase's length.
@@ -60,10 +62,12 @@ impl Script {
             let impatience = scenario.impatience;
             let first_token_timeout =
                 impatience.and_then(|it| it.first_token_factor).map(|it| it * capacity.first_token_seconds);
-            // A client that times a whole reply also allows for the wait that its neighbours allow for.
+            // No client allows less for a whole reply than for a first token.
             let reply_timeout = impatience.map(|it| {
                 let seconds = it.reply_factor * capacity.long_reply_seconds;
-                seconds.max(first_token_timeout.unwrap_or(2.0 * capacity.first_token_seconds))
+                seconds.max(
+                    first_token_timeout.unwrap_or(MIN_REPLY_TIMEOUT_FACTOR * capacity.first_token_seconds),
+                )
             });
             let timeout = if scenario.has_reply_timeouts() { reply_timeout } else { first_token_timeout };
             let length = scenario
