@@ -161,7 +161,7 @@ def scheduler_defaults() -> SchedulerConfig:
 def replay_defaults() -> ReplayConfig:
     """Every setting of a replay, at its default."""
 
-def sim_defaults() -> SimConfig:
+def sim_defaults(hardware: str | None = None) -> SimConfig:
     """Every setting of a simulated replica, at its default."""
 
 def replay_fleet(config: ReplayConfig) -> list[SimConfig]:

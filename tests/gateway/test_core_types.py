@@ -30,6 +30,7 @@ ENUM_NAMES = {
     "engine": "vllm",
     "delta": "content",
     "fault": "batch",
+    "hardware": "l4",
     "workload": "documents",
 }
 

@@ -38,9 +38,9 @@ def test_strict_admission_causes_no_preemption(capsys, dialect, flags):
     ("flags", "least"),
     [
         ("pools --rate 23.8", 0.9),
-        ("pools --rate 36.1 --ttft-target 1", 0.8),
-        ("documents --rate 156 --ttft-target 1", 0.85),
-        ("agents --rate 90 --ttft-target 1", 0.62),
+        ("pools --rate 36.1 --ttft-target 1 --token-gap-target 0.06", 0.8),
+        ("documents --rate 156 --ttft-target 1 --token-gap-target 0.06", 0.85),
+        ("agents --rate 90 --ttft-target 1 --token-gap-target 0.06", 0.62),
     ],
 )
 def test_most_requests_stay_on_time_under_overload(capsys, flags, least):
@@ -64,3 +64,23 @@ async def test_a_replay_over_http_goes_through_any_gateway(served, sim, capsys):
     overall = (await asyncio.to_thread(replay, capsys, *flags))["overall"]
     assert overall["completed"] == overall["sent"] > 0
     assert overall["hit_rate"] > 0.5
+
+
+@pytest.mark.parametrize(("hardware", "step_seconds"), [("h100", 0.0063), ("l4", 0.062)])
+def test_hardware_sets_the_replicas_speed(capsys, hardware, step_seconds):
+    overall = replay(capsys, "--workload", "batch", "--rate", "1", "--hardware", hardware)["overall"]
+    assert overall["token_gap"]["p50"] == pytest.approx(step_seconds, rel=0.02)
+
+
+def test_given_kv_cache_sizes_override_the_hardwares(capsys):
+    flags = ["--workload", "documents", "--duration", "1", "--hardware", "h100", "--replica-kv-tokens", "512"]
+    overall = replay(capsys, *flags)["overall"]
+    assert overall["failed"] == overall["sent"] > 0
+
+
+async def test_clients_hang_up_when_their_patience_ends_on_either_clock(served, sim, capsys):
+    client = await served(sim(step_ms=1000))
+    for where in (["--hardware", "cpu"], ["--url", client.url]):
+        flags = ["--workload", "batch", "--rate", "3", "--patience", "0.1", *where]
+        report = await asyncio.to_thread(replay, capsys, *flags)
+        assert (report["overall"]["failed"], report["failures"]) == (3, {"client left": 3})

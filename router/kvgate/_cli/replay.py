@@ -39,6 +39,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     traffic.add_argument("--seed", type=int, metavar="N", help=f"(default: {defaults['seed']})")
     traffic.add_argument("--no-stream", dest="stream", action="store_false", help="ask for whole replies")
     traffic.add_argument(
+        "--patience",
+        type=_number,
+        metavar="SECONDS",
+        help="a client hangs up if its whole reply has not come by then (default: it waits)",
+    )
+    traffic.add_argument(
         "--input-scale", type=_number, metavar="X", help="multiplies a trace's prompt lengths"
     )
     traffic.add_argument(
@@ -51,6 +57,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=choices()["sim_engines"],
         help="the engine whose scheduler they imitate (default: vllm)",
     )
+    hardware = choices()["sim_hardware"]
+    virtual.add_argument(
+        "--hardware",
+        choices=hardware,
+        metavar="NAME",
+        help=f"their speed and KV cache: {', '.join(hardware)}",
+    )
     virtual.add_argument(
         "--replica-kv-tokens",
         type=int,
@@ -61,7 +74,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     virtual.add_argument(
         "--speeds", type=_number, nargs="+", metavar="X", help="one for each replica; 2 is twice as fast"
     )
-    add_settings(virtual, ["config", "policy", "admission", "ttft_target"])
+    add_settings(virtual, ["config", "policy", "admission", "ttft_target", "token_gap_target"])
 
     real = parser.add_argument_group("any gateway, over HTTP in real time")
     real.add_argument("--url", help="where to send the requests")
@@ -97,7 +110,9 @@ def _replay_config(args: argparse.Namespace) -> ReplayConfig:
         "rate": args.rate,
         "duration": args.duration,
         "stream": args.stream,
+        "patience": args.patience,
         "engine": args.engine,
+        "hardware": args.hardware,
     }
     if args.trace is not None:
         replay["workload"] = "mooncake"
@@ -125,12 +140,14 @@ def _on_virtual_clock(args: argparse.Namespace, replay: ReplayConfig) -> Report:
     if args.replica_kv_tokens:
         template = replay_fleet(replay)[0]
         replay["fleet"] = [template | {"kv_tokens": tokens} for tokens in args.replica_kv_tokens]
+        # The template has the hardware's speeds. Its KV cache must not replace the sizes given.
+        replay["hardware"] = None
     scheduler = scheduler_config(load_settings(given_settings(args)))
     return replay_virtual(replay | {"speeds": args.speeds}, scheduler)
 
 
 def _over_http(args: argparse.Namespace, replay: ReplayConfig) -> Report:
-    if given_settings(args) or args.engine or args.replica_kv_tokens or args.speeds:
+    if given_settings(args) or args.engine or args.hardware or args.replica_kv_tokens or args.speeds:
         raise UserError(
             "with --url, the gateway and its replicas keep their own settings; drop the flags for them"
         )

@@ -44,13 +44,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     parser.add_argument("--port", type=int, default=8000, help="the port to listen on (default: %(default)s)")
+    hardware = choices()["sim_hardware"]
+    parser.add_argument(
+        "--hardware",
+        choices=hardware,
+        metavar="NAME",
+        help=f"sets the defaults of --kv-tokens and the four step times: {', '.join(hardware)}",
+    )
     defaults = dict(sim_defaults())
     for name, (kind, text) in _OPTIONS.items():
         default = defaults[name]
         parser.add_argument(
             "--" + name.replace("_", "-"),
             type=kind,
-            default=default,
             metavar="NAME" if kind is str else "N",
             help=text if default is None else f"{text} (default: {default})",
         )
@@ -63,21 +69,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    config = {name: getattr(args, name) for name in (*_OPTIONS, "fault")}
-    for name, value in config.items():
-        if not isinstance(value, str | None) and not 0 <= value < _MAX_NUMBER + 1:
+    flags = {name: getattr(args, name) for name in (*_OPTIONS, "fault")}
+    given = {name: value for name, value in flags.items() if value is not None}
+    for name, value in given.items():
+        if not isinstance(value, str) and not 0 <= value < _MAX_NUMBER + 1:
             raise UserError(f"--{name.replace('_', '-')} must be from 0 to {_MAX_NUMBER}, got {value}")
+    config = sim_defaults(args.hardware) | cast(SimConfig, given)
     raise_file_limit()
     # These signals are blocked before the server's thread exists, so that only `sigwait` receives them.
     stops = {signal.SIGINT, signal.SIGTERM, _DIED}
     signal.pthread_sigmask(signal.SIG_BLOCK, stops)
     try:
-        server = SimServer(cast(SimConfig, config), args.host, args.port)
+        server = SimServer(config, args.host, args.port)
     except (OSError, OverflowError) as error:
         raise UserError(f"cannot listen on {args.host}:{args.port}: {error}") from None
     except ValueError as error:
         raise UserError(str(error)) from None
-    print(f"Simulated {args.engine} replica of {args.model} on {address(args.host, server.port)}", flush=True)
+    url = address(args.host, server.port)
+    print(f"Simulated {config['engine']} replica of {config['model']} on {url}", flush=True)
     if args.fault:
         threading.Thread(target=_await_death, args=(args.host, server.port), daemon=True).start()
     stop = signal.sigwait(stops)

@@ -13,6 +13,7 @@ class Choices(TypedDict):
     workloads: list[str]
     sim_engines: list[str]
     sim_faults: list[str]
+    sim_hardware: list[str]
 
 
 class ProxiedRoute(TypedDict):

@@ -2,12 +2,12 @@
 
 use kvgate_core::{Admission, Config, Policy, Priority};
 use kvgate_replay::{ReplayConfig, Workload};
-use kvgate_sim::{EngineKind, Fault, SimConfig};
+use kvgate_sim::{EngineKind, Fault, Hardware, SimConfig};
 use pyo3::prelude::*;
 use serde::Serialize;
 use strum::VariantNames;
 
-use crate::convert::to_python;
+use crate::convert::{from_python, to_python};
 
 /// The values that settings and flags may take.
 #[derive(Serialize)]
@@ -18,6 +18,7 @@ struct Choices {
     workloads: Vec<&'static str>,
     sim_engines: Vec<&'static str>,
     sim_faults: Vec<&'static str>,
+    sim_hardware: Vec<&'static str>,
 }
 
 #[pyfunction]
@@ -29,6 +30,7 @@ pub fn choices(py: Python) -> PyResult<Bound<PyAny>> {
         workloads: Workload::built_in_names(),
         sim_engines: EngineKind::VARIANTS.to_vec(),
         sim_faults: Fault::VARIANTS.to_vec(),
+        sim_hardware: Hardware::VARIANTS.to_vec(),
     };
     to_python(py, &choices)
 }
@@ -44,8 +46,10 @@ pub fn scheduler_defaults(py: Python) -> PyResult<Bound<PyAny>> {
 }
 
 #[pyfunction]
-pub fn sim_defaults(py: Python) -> PyResult<Bound<PyAny>> {
-    to_python(py, &SimConfig::default())
+#[pyo3(signature = (hardware = None))]
+pub fn sim_defaults<'py>(py: Python<'py>, hardware: Option<&Bound<PyAny>>) -> PyResult<Bound<'py, PyAny>> {
+    let hardware = hardware.map_or(Ok(Hardware::Generic), from_python)?;
+    to_python(py, &hardware.apply_to(SimConfig::default()))
 }
 
 #[pyfunction]
