@@ -7,6 +7,7 @@ mod ledger;
 mod pacer;
 mod prefill_queue;
 mod state;
+mod timing;
 
 pub use feedback::EngineLoad;
 pub(crate) use flight::{ExpectedHit, NewFlight};

@@ -4,33 +4,27 @@ use foldhash::HashMap;
 use slab::Slab;
 
 use super::feedback::{EngineFeedback, EngineLoad, LedgerView};
-use super::flight::{Checkpoint, Flight, NewFlight};
+use super::flight::{Flight, NewFlight};
 use super::health::Health;
 use super::ledger::Ledger;
 use super::pacer::Pacer;
-use super::prefill_queue::{PrefillQueue, Withdrawal};
+use super::prefill_queue::PrefillQueue;
+use super::timing::Timing;
 use crate::config::Config;
 use crate::ids::{AdapterId, BackendId, FlightIndex, FlightNumber};
 use crate::job::{Price, Usage};
 use crate::memory::{BackendSpec, OutputForecast, OutputReserve};
-use crate::predict::{OutputLengths, SpeedModel, Work};
+use crate::predict::{OutputLengths, SpeedModel};
 use crate::request::Request;
 use crate::siblings::{Announcement, GatewayUsage, Lease, SiblingEvent, SiblingFlight, StoreLink};
 use crate::time::Time;
 
 /// How often the output of replies that are not streamed is brought up to date.
 const PRESUME_INTERVAL_SECONDS: f64 = 0.1;
-/// All streams on a backend see the same decode steps, so timing one of them this often is enough.
-const TIMING_INTERVAL_SECONDS: f64 = 0.05;
 /// If an expected hit of this length comes back as no hit at all, rounding to blocks is not the reason.
 const SURE_HIT_TOKENS: u64 = 512;
 /// A cached prefix is forgotten after this long unused, in case the engine's cache was reset unnoticed.
 const PREFIX_LIFETIME_SECONDS: f64 = 3600.0;
-
-/// A backend that is shunned for being slow is not timed any more, and could never show that it has
-/// recovered. So its speed counts as unknown again once it has been idle for as long as this many of its
-/// steps.
-const IDLE_STEPS_TO_DISTRUST_SPEED: f64 = 2000.0;
 
 /// Everything that this gateway has sent to one backend, for the metrics and for taking turns.
 #[derive(Clone, Copy, Default)]
@@ -46,9 +40,7 @@ pub(crate) struct Backend {
     id: BackendId,
     health: Health,
     ledger: Ledger,
-    speed: SpeedModel,
-    prefill: PrefillQueue,
-    pacer: Pacer,
+    timing: Timing,
     feedback: EngineFeedback,
     /// `None` unless the budget is shared with sibling gateways.
     lease: Option<Lease>,
@@ -58,8 +50,6 @@ pub(crate) struct Backend {
     sent: SentTotals,
     restarts: u64,
     output_presumed_at: Time,
-    stream_timed_at: Time,
-    last_busy_at: Time,
 }
 
 /// The parts, and what follows from several of them together.
@@ -69,9 +59,7 @@ impl Backend {
             id: BackendId::named(&spec.name),
             health: Health::default(),
             ledger: Ledger::new(spec),
-            speed: SpeedModel::default(),
-            prefill: PrefillQueue::default(),
-            pacer: Pacer::default(),
+            timing: Timing::default(),
             feedback: EngineFeedback::default(),
             lease: None,
             flights: Slab::new(),
@@ -79,8 +67,6 @@ impl Backend {
             sent: SentTotals::default(),
             restarts: 0,
             output_presumed_at: Time::START,
-            stream_timed_at: Time::START,
-            last_busy_at: Time::START,
         }
     }
 
@@ -105,15 +91,15 @@ impl Backend {
     }
 
     pub fn speed(&self) -> &SpeedModel {
-        &self.speed
+        self.timing.speed()
     }
 
     pub fn prefill(&self) -> &PrefillQueue {
-        &self.prefill
+        self.timing.prefill()
     }
 
     pub fn pacer(&self) -> &Pacer {
-        &self.pacer
+        self.timing.pacer()
     }
 
     pub fn feedback(&self) -> &EngineFeedback {
@@ -173,17 +159,17 @@ impl Backend {
     }
 
     pub fn backlog_tokens(&self, now: Time) -> f64 {
-        self.prefill.backlog_tokens(now, &self.speed)
+        self.prefill().backlog_tokens(now, self.speed())
     }
 
     /// The time of a decode step at the present load.
     pub fn step_seconds(&self) -> f64 {
-        self.speed.step_seconds(self.ledger.context_tokens())
+        self.speed().step_seconds(self.ledger.context_tokens())
     }
 
     /// The time to a first token at the present load, with `prefill_tokens` to do before it.
     pub fn first_token_seconds(&self, prefill_tokens: f64) -> f64 {
-        self.speed.first_token_seconds(self.ledger.context_tokens(), prefill_tokens)
+        self.speed().first_token_seconds(self.ledger.context_tokens(), prefill_tokens)
     }
 
     /// The fraction in use of whichever is scarcest: memory, sequence slots or time for prefill.
@@ -191,7 +177,7 @@ impl Backend {
         let usable_budget = self.spec().budget.map(|budget| self.feedback.usable_budget(now, budget).max(1));
         let memory = usable_budget.map_or(0.0, |budget| self.ledger.total_charge() as f64 / budget as f64);
         let slots = self.max_sequences().map_or(0.0, |max| f64::from(self.sequences()) / f64::from(max));
-        memory.max(slots).max(self.prefill.utilization(now)).min(1.0)
+        memory.max(slots).max(self.prefill().utilization(now)).min(1.0)
     }
 
     /// The output to reserve for here.
@@ -200,18 +186,9 @@ impl Backend {
         let progress_lag_tokens = if request.stream {
             Some(0)
         } else {
-            self.speed.is_known().then(|| (PRESUME_INTERVAL_SECONDS / self.step_seconds()) as u32)
+            self.speed().is_known().then(|| (PRESUME_INTERVAL_SECONDS / self.step_seconds()) as u32)
         };
         forecast.reserve(self.spec(), progress_lag_tokens)
-    }
-
-    fn checkpoint(&self, at: Time) -> Checkpoint {
-        Checkpoint {
-            at,
-            prefill_done: self.prefill.done_up_to(at, &self.speed),
-            admission_batches: self.prefill.admission_batches(),
-            context_tokens: self.ledger.context_tokens(),
-        }
     }
 }
 
@@ -229,18 +206,13 @@ impl Backend {
         if self.flights.is_empty() {
             self.output_presumed_at = now;
         }
-        self.last_busy_at = now;
         self.sent.last_flight = job.number;
         self.sent.prompt_tokens += price.estimated_tokens;
         self.sent.matched_tokens += price.estimated_tokens - job.prefill_tokens;
         if let Some(adapter) = job.adapter {
             *self.flights_by_adapter.entry(adapter).or_default() += 1;
         }
-        self.pacer.charge(now, &self.speed, job.pace_seconds);
-        let mut checkpoint = self.checkpoint(now);
-        let prefill_end = self.prefill.enqueue(now, &self.speed, job.prefill_tokens);
-        // A flight is not stalled by its own admission.
-        checkpoint.admission_batches = self.prefill.admission_batches();
+        let (checkpoint, prefill_end) = self.timing.admit(now, &job, self.ledger.context_tokens());
         FlightIndex(self.flights.insert(Flight {
             entry: self.ledger.open(&job.request, price, reserve, further_prompts),
             job,
@@ -256,26 +228,7 @@ impl Backend {
 
     /// Learns the backend's speed from a stream that has had `events` by `at`.
     pub fn time_stream(&mut self, position: FlightIndex, at: Time, events: u32) {
-        let flight = &self.flights[position.0];
-        let (start, end) = (flight.checkpoint, self.checkpoint(at));
-        if flight.events == 0 {
-            self.prefill.confirm(at, flight.prefill_end);
-            let work = start.work_until(Checkpoint { prefill_done: flight.prefill_end, ..end }, 1.0);
-            // If an earlier stream has had no token yet, the engine has skipped prefill that the sample
-            // counts.
-            let was_overtaken =
-                |other: &Flight| other.awaits_first_token() && other.prefill_end < flight.prefill_end;
-            if !self.flights.iter().any(|(_, other)| was_overtaken(other)) {
-                self.speed.observe(Work { requests: 1.0, admission_batches: 0.0, ..work }, at - start.at);
-            }
-        } else if at - self.stream_timed_at >= TIMING_INTERVAL_SECONDS {
-            self.stream_timed_at = at;
-            let steps = f64::from(events - flight.events) / f64::from(flight.request().sequences());
-            let work = start.work_until(end, steps);
-            // A late first token can move the estimate of the prefill done backwards.
-            self.speed.observe(Work { prefill_tokens: work.prefill_tokens.max(0.0), ..work }, at - start.at);
-        }
-        self.flights[position.0].checkpoint = self.checkpoint(at);
+        self.timing.time_stream(&mut self.flights, position, at, events, self.ledger.context_tokens());
     }
 
     /// A reply that is not streamed shows nothing until it ends, so its output is advanced by the learned
@@ -286,14 +239,15 @@ impl Backend {
             return Vec::new();
         }
         self.output_presumed_at = now;
-        let (present, step_seconds) = (self.checkpoint(now), self.step_seconds());
+        let (present, step_seconds) =
+            (self.timing.checkpoint(now, self.ledger.context_tokens()), self.step_seconds());
         let mut advanced = Vec::new();
         for (position, flight) in &mut self.flights {
             if flight.request().stream || flight.is_abandoned || flight.prefill_end > present.prefill_done {
                 continue;
             }
             let work = flight.checkpoint.work_until(present, 0.0);
-            let stalled = self.speed.stall_seconds(work.admission_batches, work.prefill_tokens);
+            let stalled = self.timing.speed().stall_seconds(work.admission_batches, work.prefill_tokens);
             let steps = (now - flight.checkpoint.at - stalled) / step_seconds;
             let limit = self.ledger.spec().max_tokens(flight.request()).unwrap_or(u32::MAX);
             let before = flight.output_tokens;
@@ -328,21 +282,7 @@ impl Backend {
         if let Some(tokens) = usage.output_tokens {
             flight.output_tokens = f64::from(tokens) / f64::from(flight.request().sequences());
         }
-        // A stream has been timed as it went.
-        if flight.events > 0 {
-            return;
-        }
-        self.prefill.confirm(at, flight.prefill_end);
-        let flight = &self.flights[position.0];
-        let (start, mut end) = (flight.checkpoint, self.checkpoint(at));
-        if !flight.request().route.generates() {
-            // An embedding ends with its own prefill, and waits for nothing that was admitted after it.
-            (end.prefill_done, end.admission_batches) = (flight.prefill_end, start.admission_batches);
-        } else if usage.output_tokens.is_none() {
-            return;
-        }
-        let work = start.work_until(end, flight.output_tokens.max(1.0));
-        self.speed.observe(Work { requests: 1.0, ..work }, at - start.at);
+        self.timing.time_reply(flight, at, usage.output_tokens.is_some(), self.ledger.context_tokens());
     }
 
     /// Whether the engine process that got the flight has been replaced by another.
@@ -350,29 +290,9 @@ impl Backend {
         self.flights[position.0].restarts_before != self.restarts
     }
 
-    /// Refunds the prefill, and with it the pace, that the engine will never spend on a flight which has
-    /// ended early. `has_begun` says that the engine accepted the request. Returns the tokens that it did
-    /// prefill.
+    /// See [`Timing::settle_prefill`].
     pub fn settle_prefill(&mut self, position: FlightIndex, has_begun: bool, now: Time) -> u64 {
-        let flight = &self.flights[position.0];
-        let charged = flight.job.prefill_tokens as f64;
-        let tokens = match (flight.events > 0, has_begun) {
-            (true, _) => 0.0,
-            (false, true) => {
-                (flight.prefill_end - self.prefill.done_up_to(now, &self.speed)).clamp(0.0, charged)
-            }
-            (false, false) => charged,
-        };
-        if tokens > 0.0 {
-            self.pacer.refund(flight.job.pace_seconds * tokens / charged);
-            let withdrawal = Withdrawal { end: flight.prefill_end, tokens };
-            self.prefill.withdraw(now, &self.speed, withdrawal);
-            for (_, other) in &mut self.flights {
-                other.prefill_end = withdrawal.apply(other.prefill_end);
-                other.checkpoint.prefill_done = withdrawal.apply(other.checkpoint.prefill_done);
-            }
-        }
-        (charged - tokens) as u64
+        self.timing.settle_prefill(&mut self.flights, position, has_begun, now)
     }
 
     /// Releases a flight's charge, and returns what to tell the siblings of that. `computed` says that the
@@ -388,7 +308,7 @@ impl Backend {
             self.flights_by_adapter.retain(|_, flights| *flights > 0);
         }
         if self.sequences() == 0 {
-            self.prefill.confirm(now, prefill_end);
+            self.timing.confirm_idle(now, prefill_end);
         }
         SiblingEvent::Ended { backend: self.id, flight: job.number, computed, output }
     }
@@ -403,11 +323,7 @@ impl Backend {
     /// Ends what lapses with time alone: an ejection, a slow start, and the life of an unused prefix.
     pub fn tick(&mut self, now: Time) {
         self.health.tick(now);
-        if self.sequences() > 0 {
-            self.last_busy_at = now;
-        } else if now - self.last_busy_at > IDLE_STEPS_TO_DISTRUST_SPEED * self.speed.step_seconds(0.0) {
-            self.speed.distrust();
-        }
+        self.timing.tick(now, self.sequences() > 0);
         self.ledger.forget_cached_up_to(now - PREFIX_LIFETIME_SECONDS);
     }
 
@@ -422,11 +338,15 @@ impl Backend {
         if self.feedback.shows_progress(load) {
             self.health.record_progress(now);
         }
-        self.speed.apply_engine_speeds(self.feedback.speeds_in(load));
+        self.timing.speed_mut().apply_engine_speeds(self.feedback.speeds_in(load));
         if let (Some(0), Some(running)) = (load.waiting, load.running) {
-            self.confirm_started(now, running);
+            self.timing.confirm_started(
+                &self.flights,
+                now,
+                self.sequences().saturating_sub(running) as usize,
+            );
         }
-        let prefill_done = self.prefill.done_up_to(now, &self.speed);
+        let prefill_done = self.prefill().done_up_to(now, self.speed());
         let awaiting_prefill = self.flights.iter().filter(|(_, flight)| flight.prefill_end > prefill_done);
         let view = LedgerView {
             budget: self.spec().budget.unwrap_or(0) as f64,
@@ -440,19 +360,6 @@ impl Backend {
         self.feedback.observe(now, load, &view);
     }
 
-    /// An engine with nothing waiting has begun every request that it counts as `running`. Whatever was
-    /// estimated, only the newest of those, and any that it has not counted yet, can still need prefill.
-    fn confirm_started(&mut self, now: Time, running: u32) {
-        let mut starts: Vec<f64> = self.flights.iter().map(|(_, flight)| flight.prefill_start()).collect();
-        let uncounted = self.sequences().saturating_sub(running) as usize;
-        if uncounted < starts.len() {
-            let (_, &mut newest_started, _) = starts.select_nth_unstable_by(uncounted, |a, b| b.total_cmp(a));
-            if newest_started > self.prefill.done_up_to(now, &self.speed) {
-                self.prefill.confirm(now, newest_started);
-            }
-        }
-    }
-
     /// Puts the budget under a lease, if it is not under one already. A new lease is empty.
     pub fn require_lease(&mut self) -> &mut Lease {
         self.lease.get_or_insert_default()
@@ -462,7 +369,7 @@ impl Backend {
     pub fn own_usage(&self) -> GatewayUsage {
         GatewayUsage {
             oldest: self.flights.iter().map(|(_, flight)| flight.job.number).min().unwrap_or_default(),
-            speeds: self.speed.known_weights().filter(|_| !self.flights.is_empty()),
+            speeds: self.speed().known_weights().filter(|_| !self.flights.is_empty()),
             ..self.ledger.own_usage()
         }
     }
@@ -479,8 +386,7 @@ impl Backend {
                     now,
                 );
                 if announcement.is_recent {
-                    self.pacer.charge(now, &self.speed, paced);
-                    self.prefill.enqueue(now, &self.speed, prefill);
+                    self.timing.admit_for_sibling(now, prefill, paced);
                 }
             }
             SiblingEvent::Ended { flight: number, computed, output, .. } => {
@@ -500,7 +406,7 @@ impl Backend {
             && busiest.sequences > self.ledger.own_sequences()
             && let Some(weights) = busiest.speeds
         {
-            self.speed.adopt(weights);
+            self.timing.speed_mut().adopt(weights);
         }
         self.ledger.set_sibling_usage(siblings, now);
     }

@@ -80,7 +80,8 @@ impl Conditions<'_> {
         } else if self.has_prefill_backlog(backend) || is_being_timed(backend, waiter) {
             Some(WaitCause::Prefill)
         } else {
-            // A step takes many embeddings at once, so an engine needs a queue of them. The backlog bounds it.
+            // A step takes many embeddings at once, so an engine needs a queue of them. The backlog bounds
+            // it.
             (waiter.job.request.route.generates() && self.engine_is_queueing(backend))
                 .then_some(WaitCause::EngineQueue)
         }

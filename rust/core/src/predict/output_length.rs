@@ -17,8 +17,8 @@ const NEAR_TOKENS: u32 = 1024;
 const FAR_PRIOR_ENDING_FRACTION: f32 = 0.3;
 /// A limit beyond the near part, or none, says nothing of an output's length. This fraction of the imagined
 /// outputs of such a request ends in each near range, from the minimum length on.
-const LOOSE_LIMIT_PRIOR_ENDING_FRACTION: f32 = 0.1;
-const MIN_PRIOR_ENDING_TOKENS: f32 = 128.0;
+const LOOSE_LIMIT_PRIOR_ENDING_FRACTION: f32 = 0.15;
+const MIN_PRIOR_ENDING_TOKENS: f32 = 64.0;
 
 /// For each horizon, the chance that a request is still running on its way there: at [`checked_at`].
 pub(crate) type Survival = [f32; HORIZON_TOKENS.len()];

@@ -84,8 +84,8 @@ impl Capacity {
     }
 }
 
-/// The microseconds that each kind of token takes the fleet's first replica, when the fleet runs `concurrency`
-/// requests at once and its prefix caches hit as often as in `records`.
+/// The microseconds that each kind of token takes the fleet's first replica, when the fleet runs
+/// `concurrency` requests at once and its prefix caches hit as often as in `records`.
 fn prices(fleet: &[SimConfig], concurrency: f64, records: &[Record]) -> Prices {
     let replica = &fleet[0];
     let step_us = 1e3 * replica.step_ms;

@@ -14,7 +14,8 @@ const USUAL_FRACTION: f64 = 0.99;
 const MIN_RATIO: f64 = 0.90;
 /// With a TTFT target and no overload, at most this fraction of a scenario's requests is refused.
 const MAX_REFUSED_FRACTION: f64 = 0.01;
-/// At three times capacity with impatient clients and no flags, goodput is at least this fraction of capacity.
+/// At three times capacity with impatient clients and no flags, goodput is at least this fraction of
+/// capacity.
 const MIN_GOODPUT: f64 = 0.85;
 
 /// The trials of a search. Displays as a summary and the worst cases.

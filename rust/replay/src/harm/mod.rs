@@ -1,8 +1,8 @@
 //! The search for scenarios in which admission does harm, behind `make harm`.
 //!
-//! A seed fixes a scenario: a fleet, its traffic, its clients, and what disturbs them. [`Trial::run`] measures
-//! the fleet's capacity for that traffic, and plays the scenario on the virtual clock with admission on and
-//! off. [`Findings`] judges many trials by the product's promises.
+//! A seed fixes a scenario: a fleet, its traffic, its clients, and what disturbs them. [`Trial::run`]
+//! measures the fleet's capacity for that traffic, and plays the scenario on the virtual clock with admission
+//! on and off. [`Findings`] judges many trials by the product's promises.
 
 // Seeded choices.
 mod dice;
