@@ -15,8 +15,10 @@ use crate::request::Request;
 use crate::siblings::{ExchangeReply, ExchangeRequest, StoreLink};
 use crate::time::Time;
 
-/// While jobs wait, the queue is looked at this often, because some gates open with time alone.
-const QUEUE_POLL_SECONDS: f64 = 0.005;
+/// While jobs wait, the queue is looked at twice in each decode step of the fastest backend, within these
+/// bounds, because some gates open with time alone.
+const MIN_QUEUE_POLL_SECONDS: f64 = 0.005;
+const MAX_QUEUE_POLL_SECONDS: f64 = 0.05;
 const DEFERRAL_REVIEW_SECONDS: f64 = 0.1;
 const FLEET_TICK_SECONDS: f64 = 1.0;
 
@@ -28,6 +30,7 @@ pub struct Scheduler {
     walker: QueueWalker,
     flights: FlightTracker,
     stepped_at: Time,
+    queue_poll_seconds: f64,
     fleet_ticked_at: Time,
     deferrals_reviewed_at: Time,
 }
@@ -41,6 +44,7 @@ impl Scheduler {
             walker: QueueWalker::default(),
             flights: FlightTracker::default(),
             stepped_at: Time::START,
+            queue_poll_seconds: MIN_QUEUE_POLL_SECONDS,
             fleet_ticked_at: Time::START,
             deferrals_reviewed_at: Time::START,
         }
@@ -63,6 +67,9 @@ impl Scheduler {
         if now - self.fleet_ticked_at >= FLEET_TICK_SECONDS {
             self.fleet_ticked_at = now;
             self.state.fleet.tick(now);
+            let steps = self.state.fleet.iter().map(|(_, backend)| backend.speed().step_seconds(0.0));
+            let half_step = steps.fold(f64::INFINITY, f64::min) / 2.0;
+            self.queue_poll_seconds = half_step.clamp(MIN_QUEUE_POLL_SECONDS, MAX_QUEUE_POLL_SECONDS);
         }
         if !self.state.queue.is_empty() {
             if now - self.deferrals_reviewed_at >= DEFERRAL_REVIEW_SECONDS
@@ -77,7 +84,7 @@ impl Scheduler {
 
     /// When to step again if nothing else happens first.
     pub fn next_step(&self) -> Option<Time> {
-        let poll = (!self.state.queue.is_empty()).then_some(self.stepped_at + QUEUE_POLL_SECONDS);
+        let poll = (!self.state.queue.is_empty()).then_some(self.stepped_at + self.queue_poll_seconds);
         poll.into_iter().chain(self.flights.next_release()).min()
     }
 

@@ -66,9 +66,10 @@ impl FlightTracker {
     ) {
         count_events(state, key, progress);
         update_health(state, now, key, end);
-        if let FlightEnd::Finished { .. } | FlightEnd::Abandoned = end {
-            let stay = state.fleet[key.backend].flight(key.flight).stay();
-            state.queue.learn_patience(now, stay, matches!(end, FlightEnd::Finished { .. }));
+        let flight = state.fleet[key.backend].flight(key.flight);
+        // No client waits for a background response.
+        if matches!(end, FlightEnd::Finished { .. } | FlightEnd::Abandoned) && !flight.request().background {
+            state.queue.learn_patience(now, flight.stay(), matches!(end, FlightEnd::Finished { .. }));
         }
         match end {
             FlightEnd::Finished { at, usage } => {
