@@ -235,8 +235,8 @@ fn a_broken_router_ends_the_run_with_the_reason() {
 
 #[test]
 fn a_client_that_leaves_frees_its_place_in_the_gateway_and_in_the_engine() {
-    // Each reply would take hours, and only one runs at a time. A client leaves after a second, and the next
-    // comes about a hundred seconds later.
+    // Each reply takes at least 1,000 s, and only one runs at a time. A client leaves after a second, and
+    // the next comes about 100 s later.
     let settings = json!({
         "workload": "reasoning", "rate": 0.01, "duration": 2000, "patience": 1,
         "fleet": [{"step_ms": 500, "max_running": 1, "engine": "sglang", "max_model_len": 65536, "kv_tokens": 70000}],
