@@ -53,6 +53,7 @@ def _spec(settings: ReplicaSettings, facts: Facts, model_cards: list[ModelCard])
         "context": facts.context,
         "max_prompt": facts.max_prompt,
         "max_sequences": max_running and min(max_running, COUNT_LIMIT),
+        "max_sequences_is_cap": settings.max_running is not None,
         "completion_tokens": facts.completion_tokens,
         "abort_lag": facts.abort_lag,
     }

@@ -66,6 +66,7 @@ class BackendSpec(TypedDict, total=False):
     context: int | None
     max_prompt: int | None
     max_sequences: int | None
+    max_sequences_is_cap: bool
     completion_tokens: int | None
     #: For a streamed request, and for one that is not streamed.
     abort_lag: tuple[float, float]

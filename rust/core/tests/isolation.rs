@@ -95,3 +95,38 @@ fn a_session_has_a_backend_for_each_model() {
         });
     }
 }
+
+#[test]
+fn one_huge_request_does_not_put_later_tenants_behind_a_flood() {
+    let mut rig =
+        Rig::new(Config::default(), vec![BackendSpec { max_sequences: Some(1), ..spec("a", 100_000) }]);
+    let send = |rig: &mut Rig, number, name| {
+        rig.submit(&Job { tenant: tenant(number), ..rig.job(&prompt(name, 512), 1) })
+    };
+    (0..200).for_each(|name| _ = send(&mut rig, 1, name));
+    let huge = rig.job_for(Route::Completions, json!({"prompt": batch(4000, 8), "max_tokens": 1000}));
+    let huge = rig.submit(&Job { tenant: tenant(2), ..huge });
+    let finish_one = |rig: &mut Rig| rig.finish(*rig.running.keys().next().unwrap());
+    while !rig.running.contains_key(&huge) {
+        finish_one(&mut rig);
+    }
+    let newcomer = send(&mut rig, 3, 999);
+    let turns = (0..100).find(|_| {
+        finish_one(&mut rig);
+        rig.running.contains_key(&newcomer)
+    });
+    assert!(turns.is_some_and(|turns| turns < 8), "{turns:?}");
+}
+
+#[test]
+fn a_batch_waits_to_fit_whole_under_strict_admission_or_an_operators_cap() {
+    let strict = Config { admission: kvgate_core::Admission::Strict, ..Config::default() };
+    let capped = BackendSpec { max_sequences: Some(512), max_sequences_is_cap: true, ..spec("a", 40_000) };
+    for (config, backend) in [(strict, spec("a", 40_000)), (Config::default(), capped)] {
+        let mut rig = Rig::new(config, vec![backend]);
+        rig.stream(&prompt(1, 1000), 1000);
+        let id =
+            rig.submit(&rig.job_for(Route::Completions, json!({"prompt": batch(512, 96), "max_tokens": 32})));
+        assert!(rig.waiting.contains_key(&id));
+    }
+}

@@ -33,6 +33,9 @@ const MIN_USED_FRACTION_TO_DISCOUNT: f64 = 0.25;
 const KV_USAGE_WITH_ROOM: f64 = 0.8;
 /// From here on, an engine is taken to have no room for another request.
 const FULL_KV_USAGE: f64 = 0.95;
+/// No more of an engine's waiting requests are put down to its adapter slots. If they wait for something
+/// else, each would let one more in, and the gateway's whole queue would move into the engine.
+const MAX_AWAITING_ADAPTER: u32 = 256;
 
 /// A mean over fewer tokens or steps than this says too little of an engine's speed.
 const MIN_UNITS_FOR_A_SPEED: f64 = 100.0;
@@ -182,10 +185,13 @@ impl EngineFeedback {
         let blocked = load.waiting.unwrap_or(0).saturating_sub(ledger.awaiting_prefill);
         let blocked_in_both_reports = blocked.min(std::mem::replace(&mut self.blocked_requests, blocked));
         self.judge_engine_queue(load, blocked_in_both_reports, ledger);
-        let has_slots = load.running.zip(ledger.max_sequences).is_none_or(|(running, max)| running < max);
+        // Where the limit on sequences is not known, the engine has at least as many slots as it has ever
+        // used.
+        let slots = ledger.max_sequences.unwrap_or(self.highest_running);
+        let has_slots = load.running.is_some_and(|running| running < slots);
         let has_memory = load.kv_usage.is_some_and(|usage| usage < FULL_KV_USAGE);
         let lacks_adapter_slots = ledger.adapters > 1 && has_slots && has_memory;
-        self.awaiting_adapter = if lacks_adapter_slots { load.waiting.unwrap_or(0) } else { 0 };
+        self.awaiting_adapter = if lacks_adapter_slots { blocked.min(MAX_AWAITING_ADAPTER) } else { 0 };
         if !lacks_adapter_slots {
             self.infer_max_running(before, load, blocked_in_both_reports);
         }

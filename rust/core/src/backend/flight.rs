@@ -100,6 +100,11 @@ impl Flight {
         self.job.prefill_tokens
     }
 
+    /// Of a batch, only the part that is taken to be running.
+    pub fn running_sequences(&self) -> u32 {
+        self.entry.sequences()
+    }
+
     pub fn events(&self) -> u32 {
         self.events
     }

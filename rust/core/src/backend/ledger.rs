@@ -72,6 +72,12 @@ pub(super) struct LedgerEntry {
     charge: UnsharedCharge,
 }
 
+impl LedgerEntry {
+    pub fn sequences(&self) -> u32 {
+        self.sequences
+    }
+}
+
 /// What one more request would need on a backend.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Demand {

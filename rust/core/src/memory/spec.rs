@@ -32,6 +32,8 @@ pub struct BackendSpec {
     pub max_prompt: Option<u64>,
     /// The sequences that the engine runs at once: vLLM's `max_num_seqs`.
     pub max_sequences: Option<u32>,
+    /// The operator set `max_sequences`. The engine may well run more, so it is never sent more.
+    pub max_sequences_is_cap: bool,
     /// The `max_tokens` that the engine gives a `/v1/completions` request that names none.
     pub completion_tokens: Option<u32>,
     /// Seconds until the engine notices that a client has left: for a stream, and for any other request.
@@ -51,6 +53,7 @@ impl Default for BackendSpec {
             context: None,
             max_prompt: None,
             max_sequences: None,
+            max_sequences_is_cap: false,
             completion_tokens: None,
             abort_lag: (0.1, 0.1),
         }

@@ -21,15 +21,13 @@ pub(super) fn first_part_of_batch(
     waiter: &Waiter,
     reserve: &OutputReserve,
 ) -> u32 {
-    let (tokens, slots) =
-        (backend.spec().budget.unwrap_or(u64::MAX), backend.max_sequences().unwrap_or(u32::MAX));
-    let within = |tokens, slots| {
-        backend.ledger().further_prompts_within(&waiter.job.request, &waiter.price, reserve, tokens, slots)
-    };
-    if config.admission == Admission::Strict && within(tokens, slots) == waiter.price.further.count {
+    let request = &waiter.job.request;
+    if config.admission == Admission::Strict && request.route.generates() {
         return waiter.price.further.count;
     }
-    within(tokens / u64::from(FIRST_PART_DIVISOR), slots / FIRST_PART_DIVISOR)
+    let tokens = backend.spec().budget.unwrap_or(u64::MAX) / u64::from(FIRST_PART_DIVISOR);
+    let slots = backend.max_sequences().unwrap_or(u32::MAX) / FIRST_PART_DIVISOR;
+    backend.ledger().further_prompts_within(request, &waiter.price, reserve, tokens, slots)
 }
 
 /// How many further prompts to charge for a batch that is being admitted: as many as the free room takes.

@@ -46,8 +46,9 @@ pub(crate) fn choose(
         return Choice::Admit(allowed.copied().unwrap_or(cheapest));
     }
     // Time in a queue for all backends is lost wherever the job goes, so only what it has spent beside a free
-    // backend counts. Under a TTFT target, all of its time is running out.
-    let lost_seconds = if waiter.target.is_some() {
+    // backend counts. Under a TTFT target, all of its time is running out. And the warm backend may be set
+    // aside for others for ever.
+    let lost_seconds = if waiter.target.is_some() || cheapest.is_set_aside() {
         conditions.now - waiter.job.arrived
     } else {
         waited[WaitCause::WarmReplica]

@@ -64,6 +64,7 @@ impl Conditions<'_> {
     pub(super) fn passed_in_engine(&self, backend: &Backend, waiter: &Waiter) -> u32 {
         let needs_no_slot = waiter.adapter.is_none_or(|adapter| backend.is_running(adapter));
         if needs_no_slot
+            && !backend.spec().max_sequences_is_cap
             && self.config.admission == Admission::Predictive
             && self.config.uses(Mechanism::AdapterAffinity)
         {

@@ -57,7 +57,9 @@ impl Offer {
         if conditions.leases_are_fixed {
             shortfall = shortfall.max(std::mem::take(&mut lease_deficit));
         }
-        let has_slots = backend.has_slots_beside(demand.sequences, passed);
+        let sequences =
+            if backend.spec().max_sequences_is_cap { request.sequences() } else { demand.sequences };
+        let has_slots = backend.has_slots_beside(sequences, passed);
         let health_allows = backend.health().allows_another(backend.sequences(), conditions.now);
         let target_obstacle = conditions.obstacle_to_targets(backend, waiter, demand.uncached_tokens);
         let obstacle = if set_aside.is_some() {
@@ -77,7 +79,7 @@ impl Offer {
 
         if set_aside.is_some() {
             shortfall = u64::MAX;
-        } else if demand.sequences > 1 && !has_slots {
+        } else if sequences > 1 && !has_slots {
             // Single sequence slots come free in turn, but several at once have to be saved up, like memory.
             shortfall = shortfall.max(1);
         }
@@ -94,6 +96,10 @@ impl Offer {
             shortfall,
             cost: 0.0,
         }
+    }
+
+    pub(super) fn is_set_aside(&self) -> bool {
+        self.shortfall == u64::MAX
     }
 
     pub fn is_admissible(&self) -> bool {

@@ -13,6 +13,10 @@ use crate::ids::TenantId;
 /// The accounts of tenants that have nothing waiting are dropped once there are about this many of them.
 const MAX_IDLE_ACCOUNTS: usize = 1024;
 
+/// The most by which one job moves the clock on, in tokens. Tenants that are waiting do not move with it, so
+/// after one huge job every newcomer would otherwise start far behind them.
+const MAX_CLOCK_STEP: u64 = 2048;
+
 #[derive(Default)]
 struct Account {
     virtual_time: u64,
@@ -61,9 +65,9 @@ impl TenantAccounts {
             // The clock moves with the work, as if one more tenant had had its part of it. If it only
             // followed the jobs' start times, a run of first-time tenants would hold it still, and starve all
             // others.
-            let part = work.div_ceil(self.waiting_tenants[lane.priority as usize] + 1);
-            *clock = account.virtual_time.max(*clock + part);
-            account.virtual_time += work;
+            let part = work.div_ceil(self.waiting_tenants[lane.priority as usize] + 1).min(MAX_CLOCK_STEP);
+            *clock = account.virtual_time.max(clock.saturating_add(part));
+            account.virtual_time = account.virtual_time.saturating_add(work);
         }
     }
 
@@ -72,7 +76,8 @@ impl TenantAccounts {
     pub fn settle(&mut self, lane: LaneId, charged: u64, actual: u64) {
         if let Some(account) = self.accounts.get_mut(&(lane.priority, lane.tenant)) {
             let floor = account.virtual_time.min(self.clocks[lane.priority as usize]);
-            account.virtual_time = (account.virtual_time + actual).saturating_sub(charged).max(floor);
+            account.virtual_time =
+                account.virtual_time.saturating_add(actual).saturating_sub(charged).max(floor);
         }
     }
 }

@@ -239,7 +239,7 @@ impl Queue {
 
     /// Defers the jobs whose clients are likely to give up, and restores those whose clients have proved
     /// patient. A job with a TTFT target is refused in time anyway, and is left alone.
-    pub fn review_deferrals(&mut self, now: Time) {
+    pub fn review_deferrals(&mut self, now: Time, queue_timeout: f64) {
         if self.patience.is_empty() {
             return;
         }
@@ -248,6 +248,10 @@ impl Queue {
             let twin = self.lanes.get(&LaneId { is_deferred: !id.is_deferred, ..id });
             let jobs = lane.jobs.len() + twin.map_or(0, |twin| twin.jobs.len());
             let ages = self.patience.deferred_ages(now, id, jobs);
+            // Every job has its place back in good time before the queue's own time limit.
+            let ages = ages
+                .map(|ages| ages.start..ages.end.min(queue_timeout / 2.0))
+                .filter(|ages| !ages.is_empty());
             let age = |job: &Timed| now - self.waiter(job.ticket).job.arrived;
             if id.is_deferred {
                 let is_patient = |job: &&Timed| ages.as_ref().is_none_or(|ages| age(job) >= ages.end);

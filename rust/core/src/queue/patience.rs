@@ -38,6 +38,8 @@ const GIVING_UP_GAIN: f64 = 0.05;
 /// A tenant with at most this many jobs in a lane may never give evidence of its own, so it goes by its
 /// pool's.
 const MAX_JOBS_TO_GO_BY_POOL: usize = 4;
+/// On other tenants' evidence alone, a job is deferred until at most this multiple of the shortest patience.
+const MAX_POOL_RESTORE_MULTIPLE: f64 = 4.0;
 
 struct Record {
     /// The ages, in seconds, at which the latest clients gave up.
@@ -115,7 +117,10 @@ impl Patience {
     /// The ages, in seconds, at which the jobs of a lane are deferred, if any are. The lane has `jobs` in it.
     pub fn deferred_ages(&self, now: Time, lane: LaneId, jobs: usize) -> Option<Range<f64>> {
         let by = |tenant| self.0.peek(&(lane.pool, tenant))?.deferred_ages(now);
-        by(Some(lane.tenant)).or_else(|| by(None).filter(|_| jobs <= MAX_JOBS_TO_GO_BY_POOL))
+        by(Some(lane.tenant)).or_else(|| {
+            let Range { start, end } = by(None).filter(|_| jobs <= MAX_JOBS_TO_GO_BY_POOL)?;
+            Some(start..end.min(MAX_POOL_RESTORE_MULTIPLE * start / DEFER_AT_FRACTION))
+        })
     }
 
     pub fn is_empty(&self) -> bool {

@@ -125,7 +125,7 @@ impl Admitter {
 
 /// What a flight counts for in its tenant's turns.
 pub(super) fn work_tokens(prefill_tokens: u64, output_tokens: u64) -> u64 {
-    1 + prefill_tokens + WORK_PER_OUTPUT_TOKEN * output_tokens
+    1 + prefill_tokens + WORK_PER_OUTPUT_TOKEN * output_tokens.min(u32::MAX.into())
 }
 
 /// The prompt tokens as the ledger counts them, which is with the estimate's margin. Never 0.

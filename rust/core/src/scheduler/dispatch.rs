@@ -68,7 +68,14 @@ impl QueueWalker {
                     WaitCause::Health
                 }
                 None => match self.obstacle_to_pool(state, now, visit) {
-                    Some(cause) => cause,
+                    Some(cause) => {
+                        // Another pool may share these backends, and get past what holds this one.
+                        for &position in state.fleet.pool(visit.pool()).iter().flat_map(|pool| &pool.backends)
+                        {
+                            self.set_aside.keep_from_lower_priorities(position, visit.priority(), cause);
+                        }
+                        cause
+                    }
                     None => match self.find_offer(state, now, visit) {
                         Ok(offer) => {
                             let (reservation, waited) =

@@ -76,7 +76,7 @@ impl Scheduler {
                 && self.state.config.uses(Mechanism::Patience)
             {
                 self.deferrals_reviewed_at = now;
-                self.state.queue.review_deferrals(now);
+                self.state.queue.review_deferrals(now, self.state.config.queue_timeout);
             }
             self.walker.dispatch(&mut self.state, now, decisions);
         }

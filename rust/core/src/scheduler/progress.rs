@@ -186,7 +186,10 @@ fn release(state: &mut State, now: Time, key: FlightKey, served: Served) {
         _ => backend.settle_prefill(key.flight, served == Served::InPart, now),
     };
     let flight = backend.flight(key.flight);
-    let output_tokens = (flight.output_tokens() * f64::from(flight.request().sequences())) as u64;
+    let is_presumed = served != Served::Whole && flight.events() == 0;
+    let sequences = if is_presumed { flight.running_sequences() } else { flight.request().sequences() };
+    let limit = backend.spec().sequence_limit() as f64;
+    let output_tokens = (flight.output_tokens().min(limit) * f64::from(sequences)) as u64;
     // A whole reply with no events and no `usage` has not shown its length, so the forecast stands.
     if served != Served::Whole || output_tokens > 0 {
         state.queue.settle(flight.stay(), work_tokens(prefill_tokens, output_tokens));
