@@ -82,7 +82,9 @@ pub(crate) struct SpeedModel {
     first_token_samples: u64,
     /// The samples that spanned several decode steps. First tokens alone say more of queues than of speed.
     decode_samples: u64,
+    /// Whether a timing has been learned from, and whether one has been seen at all, be it an outlier.
     has_samples: bool,
+    has_been_timed: bool,
     first_token_surprises: SurpriseRun,
     decode_surprises: SurpriseRun,
 }
@@ -94,6 +96,7 @@ impl Default for SpeedModel {
             first_token_samples: 0,
             decode_samples: 0,
             has_samples: false,
+            has_been_timed: false,
             first_token_surprises: SurpriseRun::default(),
             decode_surprises: SurpriseRun::default(),
         }
@@ -103,6 +106,10 @@ impl Default for SpeedModel {
 impl SpeedModel {
     pub fn has_samples(&self) -> bool {
         self.has_samples
+    }
+
+    pub fn has_been_timed(&self) -> bool {
+        self.has_been_timed
     }
 
     /// Whether enough has been timed for the predictions to be relied on.
@@ -184,6 +191,7 @@ impl SpeedModel {
     /// Learns that `work` took `seconds`. A timing far from the prediction counts only if the next ones
     /// agree.
     pub fn observe(&mut self, work: Work, seconds: f64) {
+        self.has_been_timed = true;
         let is_decode = work.steps > 1.0;
         let surprises = if is_decode { &mut self.decode_surprises } else { &mut self.first_token_surprises };
         let predicted = self.fit.predict(&work.features());

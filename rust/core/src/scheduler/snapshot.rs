@@ -123,8 +123,8 @@ fn describe_backend(backend: &Backend, queued_requests: usize, now: Time) -> Bac
         prompt_tokens: backend.sent().prompt_tokens,
         matched_tokens: backend.sent().matched_tokens,
         engine_metrics_age: backend.feedback().seconds_since_report(now),
-        prefill_tokens_per_second: speed.has_samples().then(|| 1.0 / speed.prefill_seconds(1.0)),
-        decode_step_seconds: speed.has_samples().then(|| backend.step_seconds()),
+        prefill_tokens_per_second: speed.has_been_timed().then(|| 1.0 / speed.prefill_seconds(1.0)),
+        decode_step_seconds: speed.has_been_timed().then(|| backend.step_seconds()),
     }
 }
 
