@@ -6,7 +6,7 @@ use kvgate_replay::harm::{Findings, Options, Trial};
 const SLICE_SEEDS: [u64; 10] = [8, 9, 10, 11, 12, 18, 22, 23, 25, 26];
 /// The limits of the slice: useful throughput against admission off, the fraction refused with a target and
 /// no overload, and goodput against capacity.
-const MIN_RATIO: f64 = 0.75;
+const MIN_RATIO: f64 = 0.97;
 const MAX_REFUSED_FRACTION: f64 = 0.01;
 const MIN_GOODPUT: f64 = 0.85;
 
