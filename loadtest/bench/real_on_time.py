@@ -1,6 +1,7 @@
 """Counts first tokens on time through kvgate and sglang-router, on two real vLLM replicas on the CPU.
 
-Each run has a new gateway, so kvgate starts with nothing learned.
+Each run has a new gateway, so kvgate starts with nothing learned. A shared machine's speed drifts, so
+capacity is measured again before each pair of runs, and the gateways take turns at going first.
 """
 
 import argparse
@@ -31,7 +32,7 @@ OUTPUT_TOKENS = 8
 KV_CACHE_BLOCKS = 160
 #: Enough for full batches, and few enough to fit in the KV cache.
 CAPACITY_CLIENTS_PER_REPLICA = 16
-CAPACITY_SECONDS = 25
+CAPACITY_SECONDS = 15
 #: A run is void if its load generator sent any request later than this.
 MAX_LATENESS_SECONDS = 0.25
 
@@ -87,8 +88,6 @@ async def measure_capacity(urls: Sequence[str]) -> float:
         return sum(await asyncio.gather(*clients)) / (time.perf_counter() - start)
 
     async with new_client() as client:
-        # An engine is slow on its first requests, so the first round only warms it up.
-        await asyncio.gather(*(of_replica(client, url) for url in urls))
         return sum(await asyncio.gather(*(of_replica(client, url) for url in urls)))
 
 
@@ -120,11 +119,13 @@ def describe(results: Sequence[Result]) -> str:
 
 
 @contextlib.contextmanager
-def two_replicas(logs: Path) -> Iterator[list[str]]:
+def two_replicas(logs: Path, in_float32: bool) -> Iterator[list[str]]:
     """Each on a core of its own."""
     with contextlib.ExitStack() as stack:
         engines = [
-            stack.enter_context(real_engine("vllm", logs / f"vllm-{core}.log", KV_CACHE_BLOCKS, [core]))
+            stack.enter_context(
+                real_engine("vllm", logs / f"vllm-{core}.log", KV_CACHE_BLOCKS, [core], in_float32)
+            )
             for core in sorted(os.sched_getaffinity(0))[:2]
         ]
         for engine in engines:
@@ -138,21 +139,26 @@ def main() -> None:
     parser.add_argument(
         "--seeds", type=int, nargs="+", default=[1, 2], help="one run for each (default: 1 2)"
     )
+    parser.add_argument(
+        "--bfloat16",
+        action="store_true",
+        help="use bfloat16 if the CPU has it. It is faster than float32, and its speed varies more",
+    )
     parser.add_argument("--out", type=Path, default=Path("results/real-on-time"))
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
 
     rows: list[Row] = []
-    with two_replicas(args.out) as urls:
-        capacity = asyncio.run(measure_capacity(urls))
-        for seed in args.seeds:
+    with two_replicas(args.out, in_float32=not args.bfloat16) as urls:
+        # An engine is slow on its first requests, so this only warms it up.
+        asyncio.run(measure_capacity(urls))
+        for turn, seed in enumerate(args.seeds):
             for load in LOADS:
-                row = {"Load, seed": f"{load}x ({load * capacity:.2f}/s), {seed}"}
-                for name, flags in GATEWAYS.items():
-                    with gateway(name, urls, flags) as server:
-                        row[name] = describe(
-                            asyncio.run(play(server.url, load * capacity, args.seconds, seed))
-                        )
+                rate = load * asyncio.run(measure_capacity(urls))
+                row = {"Load, seed": f"{load}x ({rate:.2f}/s), {seed}"} | dict.fromkeys(GATEWAYS, "")
+                for name in sorted(GATEWAYS, reverse=turn % 2 == 1):
+                    with gateway(name, urls, GATEWAYS[name]) as server:
+                        row[name] = describe(asyncio.run(play(server.url, rate, args.seconds, seed)))
                 print(*row.values(), sep=" | ", flush=True)
                 rows.append(row)
     (args.out / "real-on-time.md").write_text(table(rows) + "\n")

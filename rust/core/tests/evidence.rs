@@ -219,3 +219,59 @@ fn decode_speed_is_learned_in_tokens_where_an_event_holds_several() {
     let step_seconds = rig.running[&next].placement.step_seconds;
     assert!((0.009..0.011).contains(&step_seconds), "{step_seconds}");
 }
+
+/// A new gateway with a target of 2 s, whose engine's mean time for prefill is `too_long` times the truth.
+fn after_full_batches(too_long: f64) -> Rig {
+    let mut rig = Rig::new(with_target(2.0), vec![spec("a", 10_000_000)]);
+    report(&mut rig, totals(too_long, 1.0));
+    rig
+}
+
+fn totals(too_long: f64, millions_of_tokens: f64) -> EngineLoad {
+    let tokens = 1e6 * millions_of_tokens;
+    EngineLoad {
+        prefill_seconds: Some(too_long * common::PREFILL_SECONDS_PER_TOKEN * tokens),
+        prefill_tokens: Some(tokens),
+        ..EngineLoad::default()
+    }
+}
+
+#[test]
+fn under_a_target_an_engine_that_keeps_up_overrules_its_own_mean_time_for_prefill() {
+    for too_long in [5.0, 20.0, 100.0, 300.0, 450.0, 600.0, 2000.0] {
+        let mut rig = after_full_batches(too_long);
+        // Prefill takes half of the engine's time. No reply is streamed or ends, so nothing is timed.
+        for name in 1..=500 {
+            rig.send(&prompt(name, 100), 4000);
+            rig.wait(0.01);
+            if name % 100 == 0 {
+                let running = Some(rig.running.len() as u32);
+                let load = totals(too_long, 1.0 + f64::from(name) / 100.0);
+                report(&mut rig, EngineLoad { waiting: Some(0), running, ..load });
+            }
+        }
+        assert_eq!((rig.refused.len(), rig.waiting.len()), (0, 0), "{too_long} times too long");
+    }
+}
+
+#[test]
+fn under_a_target_one_early_first_token_overrules_the_engines_mean_time_for_prefill() {
+    for too_long in [60.0, 120.0] {
+        let mut rig = after_full_batches(too_long);
+        let first = rig.stream(&prompt(0, 500), 4000);
+        rig.wait(common::STEP_SECONDS + 500.0 * common::PREFILL_SECONDS_PER_TOKEN);
+        rig.progress(first, 1);
+        (1..=3).for_each(|name| _ = rig.send(&prompt(name, 500), 4000));
+        assert_eq!(rig.running.len(), 4, "{too_long} times too long");
+    }
+}
+
+#[test]
+fn the_engines_mean_time_for_prefill_stands_while_the_engine_is_behind() {
+    let mut rig = after_full_batches(60.0);
+    (0..30).for_each(|name| _ = rig.send(&prompt(name, 500), 16));
+    assert_eq!(rig.running.len(), 3);
+    rig.wait(0.5);
+    report(&mut rig, EngineLoad { waiting: Some(0), running: Some(1), ..totals(60.0, 1.0) });
+    assert_eq!(rig.running.len(), 3);
+}

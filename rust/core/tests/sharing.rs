@@ -307,6 +307,23 @@ fn a_prompt_that_the_engine_rejected_at_one_gateway_delays_no_one_at_the_other()
 }
 
 #[test]
+fn speeds_learned_by_a_sibling_outweigh_the_engines_mean_time_for_prefill() {
+    let mut pair = Pair::apart([spec("a", 1_000_000), spec("a", 1_000_000)]);
+    pair.rigs[0].teach_speeds(1.0);
+    pair.rigs[1].now = pair.rigs[0].now;
+    pair.run(3.0);
+    pair.rigs[0].send(&prompt(1, 32), 16);
+    pair.run(0.5);
+    let new = &mut pair.rigs[1];
+    let slow =
+        EngineLoad { prefill_seconds: Some(100.0), prefill_tokens: Some(1e4), ..EngineLoad::default() };
+    new.scheduler.report_load(new.now, BackendId::named("a"), slow);
+    let id = new.send(&prompt(2, 2000), 16);
+    let seconds = new.running[&id].placement.first_token_seconds;
+    assert!((0.1..0.15).contains(&seconds), "{seconds}");
+}
+
+#[test]
 fn events_without_the_optional_fields_are_followed() {
     let mut pair = Pair::joined(alike());
     let id = pair.rigs[0].send(&prompt(1, 640), 16);

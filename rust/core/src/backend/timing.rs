@@ -243,6 +243,7 @@ impl Timing {
             let (_, &mut newest_started, _) = starts.select_nth_unstable_by(uncounted, |a, b| b.total_cmp(a));
             if newest_started > self.prefill.done_up_to(now, &self.speed) {
                 self.prefill.confirm(now, newest_started);
+                self.speed.note_engine_ahead();
             }
         }
     }

@@ -159,8 +159,10 @@ impl Conditions<'_> {
         uncached_tokens: u64,
     ) -> Option<WaitCause> {
         let target = waiter.target?;
-        let first_token = backend
-            .first_token_seconds(backend.backlog_tokens(self.now) + uncached_tokens as f64)
+        // On the engine's mean alone only the backlog counts. The engine then has a second prompt, and its
+        // report of having begun that one can overrule the mean.
+        let own_tokens = if backend.speed().rests_on_engine_mean() { 0.0 } else { uncached_tokens as f64 };
+        let first_token = backend.first_token_seconds(backend.backlog_tokens(self.now) + own_tokens)
             + self.handover_seconds;
         if leg != Leg::Decode
             && !target.wait_only

@@ -75,10 +75,22 @@ pub(crate) struct EngineSpeeds {
     pub seconds_per_step: Option<f64>,
 }
 
+/// What the belief about a backend's prefill speed rests on.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum PrefillBasis {
+    Prior,
+    /// Each prompt in a step counts the whole step as its prefill, so with short prompts this can be a
+    /// hundred times too long.
+    EngineMean,
+    /// Timings, a sibling gateway's weights, or an engine that was faster than its mean.
+    Evidence,
+}
+
 /// Predicts the seconds that one backend takes for some [`Work`], as a weighted sum of its parts.
 #[derive(Debug)]
 pub(crate) struct SpeedModel {
     fit: KalmanFit<5>,
+    prefill_basis: PrefillBasis,
     first_token_samples: u64,
     /// The samples that spanned several decode steps. First tokens alone say more of queues than of speed.
     decode_samples: u64,
@@ -93,6 +105,7 @@ impl Default for SpeedModel {
     fn default() -> Self {
         Self {
             fit: KalmanFit::new(PRIOR_WEIGHTS),
+            prefill_basis: PrefillBasis::Prior,
             first_token_samples: 0,
             decode_samples: 0,
             has_samples: false,
@@ -134,6 +147,22 @@ impl SpeedModel {
     /// Takes over the weights that a sibling gateway has learned.
     pub fn adopt(&mut self, weights: SpeedWeights) {
         self.fit.set_weights(weights);
+        self.prefill_basis = PrefillBasis::Evidence;
+    }
+
+    /// Whether the predictions for prefill are only the engine's upper bound.
+    pub fn rests_on_engine_mean(&self) -> bool {
+        self.prefill_basis == PrefillBasis::EngineMean
+    }
+
+    /// Learns that the engine has done more prefill than was predicted, though not how fast. Its mean is then
+    /// of no use.
+    pub fn note_engine_ahead(&mut self) {
+        if self.rests_on_engine_mean() {
+            let mut weights = *self.fit.weights();
+            weights[PREFILL_WEIGHT] = weights[PREFILL_WEIGHT].min(PRIOR_WEIGHTS[PREFILL_WEIGHT].mean);
+            self.adopt(weights);
+        }
     }
 
     pub fn prefill_seconds(&self, tokens: f64) -> f64 {
@@ -170,34 +199,32 @@ impl SpeedModel {
         self.is_known().then(|| self.step_seconds(REFERENCE_WORK.context_tokens))
     }
 
-    /// Takes in the engine's own recent speeds. They stand in for timings until there are some, and after
+    /// Takes in the engine's own recent speeds. They stand in for evidence until there is some, and after
     /// that they overrule any belief that the engine is slower.
     pub fn apply_engine_speeds(&mut self, engine: EngineSpeeds) {
+        let has_evidence = self.prefill_basis == PrefillBasis::Evidence;
         let mut weights = *self.fit.weights();
         for (weight, seconds) in
             [(PREFILL_WEIGHT, engine.seconds_per_prefill_token), (STEP_WEIGHT, engine.seconds_per_step)]
         {
             if let Some(seconds) = seconds {
-                weights[weight] = if self.has_samples {
-                    weights[weight].min(seconds)
-                } else {
-                    ENGINE_MEAN_FRACTION * seconds
-                };
+                weights[weight] =
+                    if has_evidence { weights[weight].min(seconds) } else { ENGINE_MEAN_FRACTION * seconds };
             }
         }
         self.fit.set_weights(weights);
-        // Each prompt in a step counts the whole step as its prefill, so with short prompts the engine's mean
-        // can be a hundred times too long.
-        if !self.has_samples {
+        if !has_evidence && engine.seconds_per_prefill_token.is_some() {
+            self.prefill_basis = PrefillBasis::EngineMean;
             self.fit.doubt(PREFILL_WEIGHT);
         }
     }
 
     /// Learns that `work` took `seconds`. A timing far from the prediction counts only if the next ones
-    /// agree.
+    /// agree, or if it is shorter than a prediction that was only an upper bound.
     pub fn observe(&mut self, work: Work, seconds: f64) {
         self.has_been_timed = true;
         let is_decode = work.steps > 1.0;
+        let is_from_upper_bound = self.rests_on_engine_mean() && !is_decode;
         let surprises = if is_decode { &mut self.decode_surprises } else { &mut self.first_token_surprises };
         let predicted = self.fit.predict(&work.features());
         let ratio = (seconds + MIN_TIMING_NOISE_SECONDS) / (predicted + MIN_TIMING_NOISE_SECONDS);
@@ -205,6 +232,7 @@ impl SpeedModel {
         // any out would hide the stalls that are a real part of a backend's speed.
         let is_uncertain = self.fit.std_dev(&work.features()) > UNCERTAIN_FRACTION * predicted;
         let seconds = match (surprises.judge(ratio), is_uncertain) {
+            (Judgement::Outlier, true) if is_from_upper_bound && ratio < 1.0 => seconds,
             (Judgement::Outlier, true) => return,
             (Judgement::Change(factor), true) => {
                 self.fit.widen((factor - 1.0).abs());
@@ -219,6 +247,7 @@ impl SpeedModel {
         let noise = TIMING_NOISE * (seconds + predicted) + MIN_TIMING_NOISE_SECONDS;
         self.fit.observe(&work.features(), seconds, noise, WEIGHT_DRIFT);
         self.has_samples = true;
+        self.prefill_basis = PrefillBasis::Evidence;
         self.decode_samples += u64::from(is_decode);
         self.first_token_samples += u64::from(!is_decode);
     }

@@ -163,19 +163,22 @@ fn apply_target<'a>(
         (
             backend.first_token_seconds(uncached as f64) + handover_seconds,
             backend.speed().prefill_seconds(uncached as f64),
+            backend.speed().rests_on_engine_mean(),
         )
     };
     let prefilling = backends.filter(|backend| !(prefills_elsewhere && is_decoder(backend)));
-    let quickest = prefilling.map(times_on).min_by(|(a, _), (b, _)| a.total_cmp(b));
-    let (first_token_seconds, prefill_seconds) = quickest.unwrap_or_default();
+    let quickest = prefilling.map(times_on).min_by(|(a, ..), (b, ..)| a.total_cmp(b));
+    let (first_token_seconds, prefill_seconds, is_upper_bound) = quickest.unwrap_or_default();
 
     let wait_only = first_token_seconds > WAIT_ONLY_TARGET_FRACTION * seconds;
     waiter.target = Some(TtftTarget { seconds, wait_only });
+    // An upper bound may be overruled while the job waits, and neither its deadline nor its place would follow.
+    let goes_by_times = !wait_only && !is_upper_bound;
     if config.admission.holds_requests() {
-        let last_start = waiter.job.arrived + seconds - if wait_only { 0.0 } else { first_token_seconds };
+        let last_start = waiter.job.arrived + seconds - if goes_by_times { first_token_seconds } else { 0.0 };
         waiter.deadline = waiter.deadline.min(last_start);
     }
-    if !wait_only && config.uses(Mechanism::CheapFirst) {
+    if goes_by_times && config.uses(Mechanism::CheapFirst) {
         waiter.effective_arrival += QUEUE_DELAY_PER_PREFILL_SECOND * prefill_seconds;
     }
 }
