@@ -69,6 +69,40 @@ fn a_pair_waits_for_room_on_the_decode_side_and_charges_nothing_meanwhile() {
 }
 
 #[test]
+fn a_prefill_backends_sequence_slots_bound_its_legs_only_if_the_operator_set_them() {
+    for (max_sequences_is_cap, admitted) in [(false, 20), (true, 4)] {
+        let with_role = |name, role| BackendSpec { role, transfer: Transfer::Push, ..spec(name, BUDGET) };
+        let prefiller =
+            BackendSpec { max_sequences: Some(4), max_sequences_is_cap, ..with_role("p", Role::Prefill) };
+        let mut rig = Rig::new(Config::default(), vec![prefiller, with_role("d", Role::Decode)]);
+        (0..20).for_each(|name| _ = rig.stream(&prompt(name, 100), 10));
+        assert_eq!(rig.running.len(), admitted);
+    }
+}
+
+#[test]
+fn a_leg_that_is_pulled_may_have_the_room_of_one_that_will_end_during_its_prefill() {
+    for (transfer, is_promised) in [(Transfer::Pull, true), (Transfer::Push, false)] {
+        let with_role = |name, role, budget| BackendSpec { role, transfer, ..spec(name, budget) };
+        let specs = vec![with_role("p", Role::Prefill, 1_000_000), with_role("d", Role::Decode, BUDGET)];
+        let mut rig = Rig::new(Config::default(), specs);
+        // One leg ends for each prefill.
+        for name in 100..160 {
+            let id = rig.stream(&prompt(name, 8000), 10);
+            hand_over(&mut rig, id);
+            rig.finish(id);
+        }
+        // The decode backend has room for two, and they are both still to be prefilled.
+        let [.., third] = [1, 2, 3].map(|name| {
+            let id = rig.stream(&prompt(name, 8000), 10);
+            rig.wait(0.4);
+            id
+        });
+        assert_eq!(rig.running.contains_key(&third), is_promised);
+    }
+}
+
+#[test]
 fn the_prefill_side_is_chosen_by_prefix_and_the_decode_side_by_memory() {
     let mut rig = rig_of(Config::default(), Transfer::Push, &["p1", "p2", "d1", "d2"]);
     let legs = |rig: &Rig, id| (rig.running[&id].prefill.as_ref().unwrap().backend, rig.running[&id].backend);

@@ -184,8 +184,11 @@ impl Backend {
     /// Whether there are slots for `sequences` more, if `not_running` of those in the ledger take none.
     pub fn has_slots_beside(&self, sequences: u32, not_running: u32) -> bool {
         let total = self.sequences().saturating_add(sequences);
-        let fits_engine = self.engine_slots().is_none_or(|slots| {
-            let ahead = if self.spec().max_sequences_is_cap { 0 } else { self.turnover.replacements(slots) };
+        let is_cap = self.spec().max_sequences_is_cap;
+        // A prefill leg has a slot for a step or a few, and none while it waits for its decode backend.
+        let slots = self.engine_slots().filter(|_| is_cap || self.spec().role != Role::Prefill);
+        let fits_engine = slots.is_none_or(|slots| {
+            let ahead = if is_cap { 0 } else { self.turnover.replacements(slots) };
             total - not_running <= slots.saturating_add(ahead)
         });
         fits_engine

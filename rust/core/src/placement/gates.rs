@@ -93,11 +93,10 @@ impl Conditions<'_> {
     }
 
     /// How many of the ledger's sequences take no memory and no slot in the engine, as far as a new job can count
-    /// on that. A decode leg that is pulled takes none until its prefill ends, and in a long queue it may have
-    /// the room of one that will have ended by then.
+    /// on that. A decode leg that is pulled takes none until its prefill ends, and may have the room of one
+    /// that will have ended by then.
     pub(super) fn not_running(&self, backend: &Backend) -> u32 {
-        let may_count_on_ends = self.is_queue_long
-            && self.config.admission == Admission::Predictive
+        let may_count_on_ends = self.config.admission == Admission::Predictive
             && backend.spec().transfer == Transfer::Pull
             && !backend.spec().max_sequences_is_cap;
         let in_prefill = if may_count_on_ends { backend.replacements_in_prefill(self.now) } else { 0 };
