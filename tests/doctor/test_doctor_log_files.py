@@ -76,6 +76,13 @@ def test_the_wrapping_changes_nothing(read_log, wrap, log, problem):
     assert "\x1b" not in wrapped.raw
 
 
+@pytest.mark.parametrize("form", ["crlf", "docker-json"])
+def test_a_models_path_may_have_spaces(read_log, form):
+    path = "/data/My Models/llm (copy)"
+    (engine,) = read_log(FORMS[form](LOG.replace("acme/llm", path))).profile["engines"]
+    assert engine["model"] == path
+
+
 def test_a_line_number_counts_the_files_lines_and_not_those_inside_a_record(read_log):
     log = python_json(LOG)
     assert f"Line {len(log.splitlines())}: torch.OutOfMemoryError" in read_log(log.encode()).text

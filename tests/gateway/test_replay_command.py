@@ -156,6 +156,12 @@ def test_a_flag_for_tasks_that_cannot_apply_is_refused(capsys, flags, cause):
     assert cause in capsys.readouterr().err
 
 
+def test_one_url_with_two_keys_is_refused(capsys, sim):
+    url = sim()
+    assert main(["replay", "--url", url, "--api-key", "a", "--url", f"{url}/", "--api-key", "b"]) == 2
+    assert "twice, with different keys" in capsys.readouterr().err
+
+
 async def test_each_turn_returns_the_engines_own_reply_and_forces_its_length(stack, capsys):
     said, requests = 'He said "día"\n\\', []
 

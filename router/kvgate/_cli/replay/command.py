@@ -237,7 +237,10 @@ def _key_of(args: argparse.Namespace, url: str) -> str | None:
     keys: list[str] = args.keys or [""]
     if len(keys) not in (1, len(urls)):
         raise UserError("give --api-key once, or once for each --url; an empty key sends none")
-    return keys[urls.index(url) % len(keys)] or None
+    key, *others = {keys[position % len(keys)] for position, each in enumerate(urls) if each == url}
+    if others:
+        raise UserError(f"--url {url} is given twice, with different keys; replay once for each key")
+    return key or None
 
 
 def _over_http(args: argparse.Namespace, replay: ReplayConfig, url: str, text_salt: int) -> Report:

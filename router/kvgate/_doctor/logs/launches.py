@@ -33,8 +33,12 @@ _RECOVERY_CHARS = 1000
 _SOURCE_LINE_CHARS = 80
 #: Each GPU logs its own value of these figures, and the one with the least memory limits them all.
 _FIGURES_OF_SMALLEST_GPU = ("kv_tokens", "kv_gib", "free_after_weights_gib", "max_concurrency")
-#: `name=value` or `'name': value`, also with the quotes escaped as in a JSON log.
-_SETTING = re.compile(r"""(?<![\w.])(\w+)\\?['"]?(?:=|: )\\?['"]?([^\s,'"\\(){}]+)""")
+#: `name=value` or `'name': value`, also with the quotes escaped as in a JSON log. A value in
+#: quotes may have spaces and brackets, as a path does.
+_SETTING = re.compile(
+    r"""(?<![\w.])(\w+)\\?['"]?(?:=|: )\\?['"]?"""
+    r"""((?<=['"])[^,'"\\=:]{1,256}(?=\\?['"])|[^\s,'"\\(){}]+)"""
+)
 
 
 _VERSION = any_of(lambda patterns: patterns.versions)
