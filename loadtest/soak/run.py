@@ -87,8 +87,12 @@ class Soak:
             if time.monotonic() + UP_SECONDS > self._end:
                 return
             await asyncio.sleep(UP_SECONDS)
-            if not all(backend["healthy"] for backend in (await _state(session))["backends"]):
-                raise RuntimeError(f"a replica is still out of service {UP_SECONDS} s after the last fault")
+            for backend in (await _state(session))["backends"]:
+                if not backend["healthy"]:
+                    raise RuntimeError(
+                        f"{backend['name']} is out of service ({backend['problem']}) {UP_SECONDS} s after "
+                        f"the end of the last fault, {self.faults[-1:]}"
+                    )
             self.faults.append(checks.Fault(replica.url, time.monotonic(), kind))
             if kind == checks.FROZEN:
                 with replica.frozen():
